@@ -1,0 +1,414 @@
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::command::check_variable;
+use crate::id::check_name;
+use crate::text::keywords;
+use crate::units::{MIB, format_size};
+use crate::{Error, Feature, Need, Result, SandboxId};
+
+const MIN_MEMORY: u64 = 4 * MIB;
+const MIN_DISK: u64 = 8 * MIB;
+const MIN_CPUS: f64 = 0.01;
+const MAX_PIDS: u32 = 1 << 22;
+const MAX_MOUNTS: usize = 256;
+
+/// What a sandbox's files start from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Root {
+    /// The host's `/usr`, read-only, under a made-up `/etc`.
+    #[default]
+    Host,
+    /// A directory on the host. The sandbox's changes never reach it.
+    Directory(PathBuf),
+    /// An OCI image, by reference.
+    Image(String),
+}
+
+keywords! {
+    /// What a sandbox may do to a host path.
+    #[derive(Default)]
+    MountMode, "mount mode" {
+        /// Read it.
+        #[default]
+        ReadOnly = "ro",
+        /// Change it, as the caller.
+        ReadWrite = "rw",
+        /// Change a private view of it.
+        CopyOnWrite = "cow",
+    }
+}
+
+/// A host path shown inside a sandbox, written `HOST:GUEST[:ro|rw|cow]`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    /// The file or directory on the host.
+    pub host: PathBuf,
+    /// Where it appears inside.
+    pub guest: PathBuf,
+    /// What the sandbox may do to it.
+    pub mode: MountMode,
+}
+
+impl FromStr for Mount {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // Split from the right: host paths hold colons more often than the ones people make up.
+        let (paths, mode) = match text.rsplit_once(':') {
+            Some((paths, mode)) if paths.contains(':') && !mode.starts_with('/') => {
+                (paths, mode.parse()?)
+            }
+            _ => (text, MountMode::default()),
+        };
+        match paths.rsplit_once(':') {
+            Some((host, guest)) if !host.is_empty() && !guest.is_empty() => {
+                Ok(Self { host: host.into(), guest: guest.into(), mode })
+            }
+            _ => Err(Error::invalid(format!("`{text}` is not a mount"))
+                .with_hint("write HOST:GUEST[:ro|rw|cow], such as `.:/work:cow`")),
+        }
+    }
+}
+
+keywords! {
+    /// What a sandbox can reach beyond its own loopback.
+    #[derive(Default)]
+    Network, "network mode" {
+        /// Nothing.
+        #[default]
+        None = "none",
+        /// Public addresses.
+        Public = "public",
+    }
+}
+
+keywords! {
+    /// How long a sandbox lives.
+    #[derive(Default)]
+    Lifetime, "lifetime" {
+        /// Until its handle is dropped or the process that made it dies.
+        #[default]
+        Tied = "tied",
+        /// Until it is removed.
+        Detached = "detached",
+    }
+}
+
+/// The limits that the user named. Each is hard or refused; one left out gets a safe default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    /// CPU time, in cores.
+    pub cpus: Option<f64>,
+    /// Memory, in bytes.
+    pub memory: Option<u64>,
+    /// Processes and threads at once.
+    pub pids: Option<u32>,
+    /// What the sandbox may store, in bytes.
+    pub disk: Option<u64>,
+}
+
+/// The description of a sandbox. The default is the `host` image with no network and no mounts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Spec {
+    /// Creating twice with one id and the same spec gives the same sandbox. Random if left out.
+    pub id: Option<SandboxId>,
+    /// A name to use in place of the id.
+    pub name: Option<String>,
+    /// The provider, by name or alias. Left out, it is the client's default.
+    pub provider: Option<String>,
+    /// Demands beyond those that the other fields imply.
+    pub needs: Vec<Need>,
+    /// What its files start from.
+    pub root: Root,
+    /// Its limits.
+    pub limits: Limits,
+    /// Host paths that it sees.
+    pub mounts: Vec<Mount>,
+    /// What it can reach.
+    pub network: Network,
+    /// Variables for every command, over the image's.
+    pub env: BTreeMap<String, String>,
+    /// Where commands start. It is made if it is missing.
+    pub workdir: Option<PathBuf>,
+    /// The sandbox's user, as `USER[:GROUP]` by name or number.
+    pub user: Option<String>,
+    /// Notes of the caller's own.
+    pub labels: BTreeMap<String, String>,
+    /// Settings of the provider's own.
+    pub options: BTreeMap<String, String>,
+    /// A class of GPU.
+    pub gpu: Option<String>,
+    /// Where a hosted provider runs it.
+    pub region: Option<String>,
+    /// How long it lives.
+    pub lifetime: Lifetime,
+    /// Whether a tied sandbox that changed a `cow` mount is kept, stopped, when its owner ends.
+    pub keep_changes: bool,
+}
+
+impl Spec {
+    /// The default spec.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the id.
+    pub fn id(self, id: SandboxId) -> Self {
+        Self { id: Some(id), ..self }
+    }
+
+    /// Sets the name.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Chooses the provider.
+    pub fn provider(self, provider: impl Into<String>) -> Self {
+        Self { provider: Some(provider.into()), ..self }
+    }
+
+    /// Demands a feature or a class of isolation.
+    pub fn need(mut self, need: impl Into<Need>) -> Self {
+        self.needs.push(need.into());
+        self
+    }
+
+    /// Starts from an image: `host`, or an OCI reference.
+    pub fn image(self, reference: impl Into<String>) -> Self {
+        let reference = reference.into();
+        Self { root: if reference == "host" { Root::Host } else { Root::Image(reference) }, ..self }
+    }
+
+    /// Starts from a directory on the host.
+    pub fn rootfs(self, directory: impl Into<PathBuf>) -> Self {
+        Self { root: Root::Directory(directory.into()), ..self }
+    }
+
+    /// Limits CPU time, in cores.
+    pub fn cpus(mut self, cpus: f64) -> Self {
+        self.limits.cpus = Some(cpus);
+        self
+    }
+
+    /// Limits memory, in bytes.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.limits.memory = Some(bytes);
+        self
+    }
+
+    /// Limits processes and threads.
+    pub fn pids(mut self, count: u32) -> Self {
+        self.limits.pids = Some(count);
+        self
+    }
+
+    /// Limits what the sandbox stores, in bytes.
+    pub fn disk(mut self, bytes: u64) -> Self {
+        self.limits.disk = Some(bytes);
+        self
+    }
+
+    /// Shows a host path inside.
+    pub fn mount(
+        mut self,
+        host: impl Into<PathBuf>,
+        guest: impl Into<PathBuf>,
+        mode: MountMode,
+    ) -> Self {
+        self.mounts.push(Mount { host: host.into(), guest: guest.into(), mode });
+        self
+    }
+
+    /// Sets what the sandbox can reach.
+    pub fn network(self, network: Network) -> Self {
+        Self { network, ..self }
+    }
+
+    /// Sets a variable for every command.
+    pub fn env(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(key.into(), value.into());
+        self
+    }
+
+    /// Sets where commands start.
+    pub fn workdir(self, directory: impl Into<PathBuf>) -> Self {
+        Self { workdir: Some(directory.into()), ..self }
+    }
+
+    /// Sets the sandbox's user.
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { user: Some(user.into()), ..self }
+    }
+
+    /// Adds a label.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(key.into(), value.into());
+        self
+    }
+
+    /// Sets one of the provider's own settings.
+    pub fn option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.options.insert(key.into(), value.into());
+        self
+    }
+
+    /// Lets the sandbox outlive its handle and this process.
+    pub fn detached(self) -> Self {
+        Self { lifetime: Lifetime::Detached, ..self }
+    }
+
+    /// Keeps a tied sandbox, stopped, if it has changed a `cow` mount when its owner ends.
+    pub fn keep_changes(self, keep_changes: bool) -> Self {
+        Self { keep_changes, ..self }
+    }
+
+    /// Everything that a provider must meet to honour this spec.
+    pub fn demands(&self) -> impl Iterator<Item = Need> {
+        // Listed without `..`, so that a new field cannot be ignored by mistake.
+        let Self {
+            needs,
+            root,
+            limits: Limits { cpus, memory, pids, disk },
+            mounts,
+            network,
+            gpu,
+            region,
+            lifetime,
+            keep_changes,
+            id: _,
+            name: _,
+            provider: _,
+            env: _,
+            workdir: _,
+            user: _,
+            labels: _,
+            options: _,
+        } = self;
+        let root = match root {
+            Root::Host => Feature::HostImage,
+            Root::Directory(_) => Feature::Rootfs,
+            Root::Image(_) => Feature::OciImage,
+        };
+        let mounted = |mode| mounts.iter().any(|mount| mount.mode == mode);
+        let implied = [
+            (true, root),
+            (cpus.is_some(), Feature::CpuLimit),
+            (memory.is_some(), Feature::MemoryLimit),
+            (pids.is_some(), Feature::PidsLimit),
+            (disk.is_some(), Feature::DiskLimit),
+            (mounted(MountMode::ReadOnly), Feature::MountRo),
+            (mounted(MountMode::ReadWrite), Feature::MountRw),
+            (mounted(MountMode::CopyOnWrite), Feature::MountCow),
+            (mounted(MountMode::CopyOnWrite) && *keep_changes, Feature::Stop),
+            (*network == Network::Public, Feature::PublicNetwork),
+            (gpu.is_some(), Feature::Gpu),
+            (region.is_some(), Feature::Region),
+            (*lifetime == Lifetime::Detached, Feature::Detach),
+        ];
+        let implied = implied.into_iter().filter_map(|(asked, need)| asked.then_some(need.into()));
+        needs.iter().copied().chain(implied)
+    }
+
+    /// Rejects what no provider could honour.
+    pub fn validate(&self) -> Result<()> {
+        self.name.iter().try_for_each(|name| check_name("sandbox name", name))?;
+        self.env
+            .iter()
+            .try_for_each(|(key, value)| check_variable(key.as_ref(), value.as_ref()))?;
+        self.workdir.iter().try_for_each(|dir| check_guest_path("working directory", dir))?;
+        self.limits.validate()?;
+        if self.mounts.len() > MAX_MOUNTS {
+            return Err(Error::invalid(format!("a sandbox can have at most {MAX_MOUNTS} mounts")));
+        }
+        for (index, Mount { guest, .. }) in self.mounts.iter().enumerate() {
+            check_guest_path("mount point", guest)?;
+            if guest.parent().is_none() {
+                return Err(Error::invalid("a mount cannot replace `/`")
+                    .with_hint("use `--rootfs DIR` to choose the root filesystem"));
+            }
+            if self.mounts[..index].iter().any(|earlier| earlier.guest == *guest) {
+                return Err(Error::invalid(format!("`{}` is mounted twice", guest.display())));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Limits {
+    fn validate(&self) -> Result<()> {
+        for (what, bytes, least) in
+            [("memory", self.memory, MIN_MEMORY), ("disk", self.disk, MIN_DISK)]
+        {
+            if let Some(bytes) = bytes.filter(|bytes| *bytes < least) {
+                let (bytes, least) = (format_size(bytes), format_size(least));
+                return Err(Error::invalid(format!("a {what} limit of {bytes} is too small"))
+                    .with_hint(format!("give at least {least}, with a unit, such as `512m`")));
+            }
+        }
+        if let Some(cpus) = self.cpus.filter(|cpus| !(cpus.is_finite() && *cpus >= MIN_CPUS)) {
+            return Err(Error::invalid(format!("{cpus} is not a usable number of CPUs"))
+                .with_hint(format!("give at least {MIN_CPUS}")));
+        }
+        if let Some(pids) = self.pids.filter(|pids| !(1..=MAX_PIDS).contains(pids)) {
+            return Err(Error::invalid(format!("{pids} is not a usable process limit"))
+                .with_hint(format!("give a number from 1 to {MAX_PIDS}")));
+        }
+        Ok(())
+    }
+}
+
+fn check_guest_path(what: &str, path: &Path) -> Result<()> {
+    match path.has_root() && path.components().all(|part| part != Component::ParentDir) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!(
+            "the {what} `{}` must be an absolute path without `..`",
+            path.display()
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mounts_are_read_only_unless_told() {
+        let parse = |text: &str| text.parse::<Mount>().map(|m| (m.host, m.guest, m.mode));
+        assert_eq!(parse(".:/w"), Ok((".".into(), "/w".into(), MountMode::ReadOnly)));
+        assert_eq!(parse("/a:b:/w:RW"), Ok(("/a:b".into(), "/w".into(), MountMode::ReadWrite)));
+        assert_eq!(parse("/a:b:/w"), Ok(("/a:b".into(), "/w".into(), MountMode::ReadOnly)));
+        for bad in ["", "/a", ":/w", "/a:", "/a:/w:rx", "/a:/w:"] {
+            assert!(parse(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn nonsense_is_rejected_before_any_provider_sees_it() {
+        let mount = |guest| Spec::new().mount("/a", guest, MountMode::ReadOnly);
+        let bad = [
+            Spec::new().name("a/b"),
+            Spec::new().memory(512),
+            Spec::new().disk(0),
+            Spec::new().cpus(f64::NAN),
+            Spec::new().pids(0),
+            Spec::new().env("A=B", ""),
+            Spec::new().workdir("here"),
+            mount("/"),
+            mount("/w/../x"),
+            mount("/w").mount("/b", "/w/", MountMode::ReadWrite),
+        ];
+        for spec in bad {
+            assert!(spec.validate().is_err(), "{spec:?}");
+        }
+        assert_eq!(mount("/w").memory(64 * MIB).validate(), Ok(()));
+    }
+}
