@@ -28,6 +28,8 @@ pub struct Attachment {
     pub events: Stream<Event>,
     /// The command's input, while that is open.
     pub input: Option<Box<dyn Input>>,
+    /// Whether its program ran. If not, the events say why.
+    pub started: bool,
 }
 
 /// The way into one running sandbox.

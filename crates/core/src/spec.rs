@@ -14,7 +14,7 @@ const MIN_MEMORY: u64 = 4 * MIB;
 const MIN_DISK: u64 = 8 * MIB;
 const MIN_CPUS: f64 = 0.01;
 const MAX_PIDS: u32 = 1 << 22;
-const MAX_MOUNTS: usize = 256;
+const MAX_MOUNTS: usize = 200;
 
 /// What a sandbox's files start from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

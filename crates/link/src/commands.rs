@@ -18,10 +18,18 @@ const BACKOFF_MS: [u64; 9] = [0, 2, 10, 50, 250, 1_000, 2_000, 4_000, 8_000];
 /// Far more pages than the commands that a guest remembers would fill.
 const MAX_PAGES: usize = 64;
 
-async fn open(session: &Session, request: &Request) -> Result<(Option<Sender>, Receiver)> {
+struct Opened {
+    sender: Option<Sender>,
+    receiver: Receiver,
+    started: bool,
+}
+
+async fn open(session: &Session, request: &Request) -> Result<Opened> {
     let (sender, mut receiver) = session.open(request)?;
     match receiver.reply().await? {
-        Reply::Attached { input } => Ok((input.then_some(sender), receiver)),
+        Reply::Attached { input, started } => {
+            Ok(Opened { sender: input.then_some(sender), receiver, started })
+        }
         _ => Err(out_of_turn()),
     }
 }
@@ -37,7 +45,7 @@ impl Link {
         let began = Instant::now();
         let session = self.session().await?;
         let instance = session.instance;
-        let (sender, receiver) = match open(&session, &request).await {
+        let Opened { sender, receiver, started } = match open(&session, &request).await {
             Err(error) if error.kind() == ErrorKind::Disconnected => {
                 self.reopen(instance, &request, error).await?
             }
@@ -52,17 +60,12 @@ impl Link {
             Some((event, more.then_some(reader)))
         });
         let input = sender.map(|sender| Box::new(sender) as Box<dyn Input>);
-        Ok(Attachment { events: Box::pin(events), input })
+        Ok(Attachment { events: Box::pin(events), input, started })
     }
 
     /// Repeats `request` on a new link. Only the same guest knows the command's id, so only there
     /// is it safe from running twice.
-    async fn reopen(
-        &self,
-        instance: u64,
-        request: &Request,
-        mut failure: Error,
-    ) -> Result<(Option<Sender>, Receiver)> {
+    async fn reopen(&self, instance: u64, request: &Request, mut failure: Error) -> Result<Opened> {
         let lost = |cause| Error::new(ErrorKind::Lost, "the sandbox was lost").with_cause(cause);
         for wait in BACKOFF_MS {
             if wait > 0 {
@@ -122,7 +125,7 @@ impl Reader {
                 Err(error) if error.kind() == ErrorKind::Disconnected => {
                     let request = Request::Attach(self.id.clone(), self.offset);
                     match self.link.reopen(self.instance, &request, error).await {
-                        Ok((_, receiver)) => self.receiver = receiver,
+                        Ok(opened) => self.receiver = opened.receiver,
                         Err(error) if error.kind() == ErrorKind::Lost => {
                             let duration = self.began.elapsed();
                             return Ok(Event::Ended(Exit { outcome: Outcome::Lost, duration }));

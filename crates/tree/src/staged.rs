@@ -1,10 +1,11 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
-use std::os::fd::BorrowedFd;
+use std::io::{self, Seek};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::io::Errno;
 
 /// A file that takes its name only when it is complete. Dropped before that, it leaves nothing.
 pub struct Staged<'a> {
@@ -39,7 +40,6 @@ impl<'a> Staged<'a> {
 
     /// Gives the file its name, in place of any file or link that has it.
     pub fn commit(&mut self, name: &OsStr) -> io::Result<()> {
-        use std::os::fd::AsRawFd;
         let temporary = match &self.temporary {
             Some(temporary) => temporary,
             None => {
@@ -48,7 +48,7 @@ impl<'a> Staged<'a> {
                     fs::linkat(fs::CWD, &own, self.dir, name, AtFlags::SYMLINK_FOLLOW)
                 };
                 match link(name) {
-                    Err(rustix::io::Errno::EXIST) => {}
+                    Err(Errno::EXIST) => {}
                     linked => return Ok(linked?),
                 }
                 let temporary = temporary_name();
@@ -56,9 +56,30 @@ impl<'a> Staged<'a> {
                 self.temporary.insert(temporary)
             }
         };
-        fs::renameat(self.dir, temporary, self.dir, name)?;
-        self.temporary = None;
-        Ok(())
+        let old = fs::statat(self.dir, name, AtFlags::SYMLINK_NOFOLLOW)
+            .map(|old| FileType::from_raw_mode(old.st_mode));
+        if matches!(
+            old,
+            Ok(FileType::CharacterDevice
+                | FileType::BlockDevice
+                | FileType::Fifo
+                | FileType::Socket)
+        ) {
+            return Err(io::Error::new(
+                io::ErrorKind::AlreadyExists,
+                "a special file is in the way",
+            ));
+        }
+        match fs::renameat(self.dir, temporary, self.dir, name) {
+            // A file that is itself a mount cannot be replaced, only rewritten.
+            Err(Errno::BUSY) => {
+                let flags = OFlags::WRONLY | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                let mut mounted = File::from(fs::openat(self.dir, name, flags, Mode::empty())?);
+                self.file.rewind()?;
+                io::copy(&mut self.file, &mut mounted).map(drop)
+            }
+            renamed => Ok(renamed.map(|()| self.temporary = None)?),
+        }
     }
 }
 

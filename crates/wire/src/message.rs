@@ -69,6 +69,8 @@ pub enum Reply {
     Attached {
         /// Whether it takes input.
         input: bool,
+        /// Whether its program ran.
+        started: bool,
     },
     /// This many bytes of the log are gone.
     Gap(u64),

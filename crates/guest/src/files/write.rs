@@ -1,0 +1,51 @@
+//! Writing one file so that it is replaced whole or not at all.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufReader, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use pinfold_tree::Staged;
+use rustix::fs::{Access, Mode, OFlags};
+use rustix::io::Errno;
+
+pub(super) fn write(
+    path: &Path,
+    mut input: BufReader<File>,
+    mut report: &UnixStream,
+) -> io::Result<()> {
+    let old = fs::metadata(path).ok();
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return io::copy(&mut input, &mut OpenOptions::new().write(true).open(path)?).map(drop);
+    }
+    if old.is_some() {
+        // A rename would get past the old file's permissions.
+        rustix::fs::access(path, Access::WRITE_OK)?;
+    }
+    if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        return Err(Errno::ISDIR.into());
+    }
+    let target = super::prepare(path)?;
+    let (Some(parent), Some(name)) = (target.parent(), target.file_name()) else {
+        return Err(Errno::NOENT.into());
+    };
+    let parent = rustix::fs::open(
+        Path::new(".").join(parent),
+        OFlags::PATH | OFlags::DIRECTORY,
+        Mode::empty(),
+    )?;
+    let mode = old.as_ref().map_or(0o666, |old| old.mode() & 0o777);
+    let mut staged = Staged::new(parent.as_fd(), Mode::from_raw_mode(mode))?;
+    io::copy(&mut input, staged.file())?;
+    // The guest sends this byte only if the host said that the input was complete.
+    report.read_exact(&mut [0])?;
+
+    if let Some(old) = old {
+        // Only root may keep another user's ownership; anyone else gets the file, as with an editor.
+        let _ = fchown(&*staged.file(), Some(old.uid()), Some(old.gid()));
+        rustix::fs::fchmod(&*staged.file(), Mode::from_raw_mode(mode))?;
+    }
+    staged.commit(name)
+}

@@ -1,0 +1,133 @@
+//! One host's connection.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader, ErrorKind::WouldBlock, IoSlice, Read};
+use std::os::unix::net::UnixStream;
+
+use pinfold_wire::{Header, Hello, Kind, Reply, encode};
+use rustix::io::Errno;
+use rustix::net::{self, SendAncillaryBuffer, SendFlags};
+
+/// The hosts that are connected, by number.
+pub(crate) type Peers = BTreeMap<u64, Peer>;
+
+/// A stream on some host's connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub(crate) peer: u64,
+    pub(crate) stream: u32,
+}
+
+enum Expecting {
+    Hello,
+    Header,
+    Payload(Header),
+}
+
+pub(crate) struct Peer {
+    socket: BufReader<UnixStream>,
+    expecting: Expecting,
+    /// As long as what is expected, of which `filled` bytes have come.
+    partial: Vec<u8>,
+    filled: usize,
+    /// What the socket would not take yet. Output waits in its log until this is empty.
+    backlog: Vec<u8>,
+    /// The job behind each open stream.
+    pub(crate) streams: BTreeMap<u32, u64>,
+}
+
+impl Peer {
+    pub(crate) fn greet(socket: UnixStream, instance: u64) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        // Room for a whole window, where the host's ceiling allows it, saves wake-ups.
+        net::sockopt::set_socket_send_buffer_size(&socket, pinfold_wire::WINDOW)?;
+        let mut peer = Self {
+            socket: BufReader::with_capacity(1024, socket),
+            expecting: Expecting::Hello,
+            partial: vec![0; Hello::LEN],
+            filled: 0,
+            backlog: Vec::new(),
+            streams: BTreeMap::new(),
+        };
+        peer.write(&Hello { instance }.encode(), &[]);
+        Ok(peer)
+    }
+
+    /// The next whole frame, if one has come. An error ends the connection.
+    pub(crate) fn receive(&mut self) -> io::Result<Option<(Header, Vec<u8>)>> {
+        loop {
+            while self.filled < self.partial.len() {
+                match self.socket.read(&mut self.partial[self.filled..]) {
+                    Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                    Ok(len) => self.filled += len,
+                    Err(error) if error.kind() == WouldBlock => return Ok(None),
+                    Err(error) => return Err(error),
+                }
+            }
+            self.filled = 0;
+            let bytes = std::mem::replace(&mut self.partial, vec![0; Header::LEN]);
+            match std::mem::replace(&mut self.expecting, Expecting::Header) {
+                Expecting::Hello => {
+                    drop(Hello::decode(bytes[..].try_into().map_err(io::Error::other)?)?)
+                }
+                Expecting::Header => {
+                    let header = Header::decode(bytes[..].try_into().map_err(io::Error::other)?)?;
+                    self.partial = vec![0; header.len];
+                    self.expecting = Expecting::Payload(header);
+                }
+                Expecting::Payload(header) => return Ok(Some((header, bytes))),
+            }
+        }
+    }
+
+    pub(crate) fn is_congested(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub(crate) fn send(&mut self, stream: u32, kind: Kind, payload: &[u8]) {
+        self.write(&Header { len: payload.len(), stream, kind }.encode(), payload);
+    }
+
+    /// Sends `reply`, and returns its length.
+    pub(crate) fn reply(&mut self, stream: u32, reply: &Reply) -> usize {
+        let payload = encode(reply);
+        self.send(stream, Kind::Reply, &payload);
+        payload.len()
+    }
+
+    /// Sends a stream's final reply.
+    pub(crate) fn finish(&mut self, stream: u32, reply: &Reply) {
+        self.reply(stream, reply);
+        self.streams.remove(&stream);
+    }
+
+    /// Sends what it can of the backlog, and says whether that cleared it.
+    pub(crate) fn flush(&mut self) -> bool {
+        if self.backlog.is_empty() {
+            return false;
+        }
+        let sent = self.try_send(&self.backlog, &[]);
+        self.backlog.drain(..sent);
+        self.backlog.is_empty()
+    }
+
+    fn write(&mut self, head: &[u8], body: &[u8]) {
+        let sent = if self.is_congested() { 0 } else { self.try_send(head, body) };
+        self.backlog.extend_from_slice(&head[sent.min(head.len())..]);
+        self.backlog.extend_from_slice(&body[sent.saturating_sub(head.len())..]);
+    }
+
+    fn try_send(&self, head: &[u8], body: &[u8]) -> usize {
+        let parts = [IoSlice::new(head), IoSlice::new(body)];
+        let mut no_extras = SendAncillaryBuffer::default();
+        match net::sendmsg(self.socket.get_ref(), &parts, &mut no_extras, SendFlags::NOSIGNAL) {
+            Ok(sent) => sent,
+            Err(Errno::AGAIN) => 0,
+            // Bytes are lost, so the stream must end. The read side then drops this peer.
+            Err(_) => {
+                let _ = self.socket.get_ref().shutdown(std::net::Shutdown::Both);
+                0
+            }
+        }
+    }
+}

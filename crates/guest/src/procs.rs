@@ -1,0 +1,95 @@
+//! The workload's processes, as `/proc` shows them.
+
+use std::fs;
+
+use pinfold_core::Stats;
+
+/// Every process but the guest, in rising order.
+pub(crate) fn pids() -> Vec<i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|pid| *pid != 1)
+        .collect()
+}
+
+/// The pid that was given out last.
+pub(crate) fn newest_pid() -> i32 {
+    let loadavg = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    loadavg.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0)
+}
+
+/// The number on the line that starts with `label`, or 0.
+pub(crate) fn field(text: &str, label: &str) -> u64 {
+    let rest = text.lines().find_map(|line| line.strip_prefix(label));
+    rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0)
+}
+
+/// A process may end at any moment, and then reads as empty.
+fn read(pid: i32, file: &str) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+        .into_owned()
+}
+
+/// The parts of `/proc/PID/stat` that matter here. Times are in ticks.
+#[derive(Default)]
+pub(crate) struct Stat {
+    pub(crate) stopped: bool,
+    pub(crate) threads: u64,
+    /// With that of the children that it has reaped.
+    pub(crate) system_time: u64,
+    own_time: u64,
+    reaped_time: u64,
+    /// Counts shared pages in full, so a sum of these is an upper bound.
+    pub(crate) resident_bytes: u64,
+}
+
+pub(crate) fn stat(pid: i32) -> Stat {
+    let text = read(pid, "stat");
+    // The name before this bracket is the workload's to choose.
+    let Some((_, rest)) = text.rsplit_once(") ") else { return Stat::default() };
+    let fields: Vec<u64> = rest.split(' ').map(|field| field.parse().unwrap_or(0)).collect();
+    let column = |number: usize| fields.get(number - 3).copied().unwrap_or(0);
+    Stat {
+        stopped: rest.starts_with('T'),
+        threads: column(20),
+        system_time: column(15) + column(17),
+        own_time: column(14) + column(15),
+        reaped_time: column(16) + column(17),
+        resident_bytes: column(24) * rustix::param::page_size() as u64,
+    }
+}
+
+/// What it, and the children that it has reaped, have written to disks.
+pub(crate) fn written_bytes(pid: i32) -> u64 {
+    field(&read(pid, "io"), "write_bytes:")
+}
+
+/// The memory that the kernel cannot drop: each process's share, and the total.
+pub(crate) fn memory(pids: &[i32]) -> (Vec<u64>, u64) {
+    let (mut private, mut mapped) = (0, 0);
+    let shares = pids.iter().map(|pid| {
+        let rollup = read(*pid, "smaps_rollup");
+        let [anonymous, swapped, shared] =
+            ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"].map(|label| field(&rollup, label) << 10);
+        private += anonymous + swapped;
+        mapped += shared;
+        anonymous + swapped + shared
+    });
+    (shares.collect(), private + mapped.max(shm_bytes()))
+}
+
+pub(crate) fn shm_bytes() -> u64 {
+    rustix::fs::statvfs("/dev/shm").map_or(0, |shm| (shm.f_blocks - shm.f_bfree) * shm.f_frsize)
+}
+
+pub(crate) fn stats() -> Stats {
+    let pids = pids();
+    let all: Vec<Stat> = pids.iter().map(|pid| stat(*pid)).collect();
+    let ticks = stat(1).reaped_time + all.iter().map(|s| s.own_time + s.reaped_time).sum::<u64>();
+    Stats {
+        cpu_ms: ticks * 1000 / rustix::param::clock_ticks_per_second(),
+        memory_bytes: memory(&pids).1,
+        pids: all.iter().map(|stat| stat.threads as u32).sum(),
+    }
+}

@@ -1,0 +1,325 @@
+//! The event loop, and the answers to requests.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+
+use pinfold_core::{Channel, Context, Control, Error, ErrorKind, Outcome, Result};
+use pinfold_wire::{Kind, Reply, Request, decode};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::process::{Signal, WaitOptions, wait};
+
+use crate::clock::Clock;
+use crate::job::{Job, Port, Start};
+use crate::jobs::Jobs;
+use crate::pause::Pause;
+use crate::peer::{Address, Peer, Peers};
+use crate::watchdog::Watchdog;
+use crate::{Config, Workload, procs, sweep, sys};
+
+/// How many children are reaped in one turn, so that a storm of orphans cannot hold the loop.
+const REAP_BATCH: usize = 256;
+
+/// What an event is about. Numbers are never reused, so a late event finds nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    Listener,
+    Children,
+    Allocation,
+    Peer(u64),
+    Job(u64, Port),
+}
+
+impl Token {
+    fn all(number: u64) -> [Self; 8] {
+        [
+            Self::Listener,
+            Self::Children,
+            Self::Allocation,
+            Self::Peer(number),
+            Self::Job(number, Port::Input),
+            Self::Job(number, Port::Output(Channel::Stdout)),
+            Self::Job(number, Port::Output(Channel::Stderr)),
+            Self::Job(number, Port::Report),
+        ]
+    }
+}
+
+impl From<Token> for EventData {
+    fn from(token: Token) -> Self {
+        let number = match token {
+            Token::Peer(number) | Token::Job(number, _) => number,
+            _ => 0,
+        };
+        let index = Token::all(number).iter().take_while(|other| **other != token).count();
+        Self::new_u64(number << 3 | index as u64)
+    }
+}
+
+impl From<EventData> for Token {
+    fn from(data: EventData) -> Self {
+        Self::all(data.u64() >> 3)[data.u64() as usize & 7]
+    }
+}
+
+pub(crate) struct Server {
+    epoll: OwnedFd,
+    listener: UnixListener,
+    children: OwnedFd,
+    instance: u64,
+    workload: Workload,
+    watchdog: Watchdog,
+    peers: Peers,
+    jobs: Jobs,
+    /// The last number given to a peer or a job.
+    serial: u64,
+    clock: Clock,
+    pause: Option<Pause>,
+    more_to_reap: bool,
+    done: bool,
+}
+
+impl Server {
+    pub(crate) fn new(config: Config) -> Result<Self> {
+        let Config { creator, listener, workload, disks, allocations } = config;
+        let set_up = || -> io::Result<Self> {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let children = sys::signal_fd(&[Signal::CHILD])?;
+            listener.set_nonblocking(true)?;
+            epoll::add(&epoll, &listener, Token::Listener.into(), EventFlags::IN | EventFlags::ET)?;
+            epoll::add(&epoll, &children, Token::Children.into(), EventFlags::IN)?;
+            if let Some(allocations) = &allocations {
+                epoll::add(&epoll, allocations, Token::Allocation.into(), EventFlags::IN)?;
+            }
+            let mut server = Self {
+                epoll,
+                listener,
+                children,
+                instance: RandomState::new().hash_one(0),
+                workload,
+                watchdog: Watchdog::new(disks, allocations),
+                peers: Peers::new(),
+                jobs: Jobs::default(),
+                serial: 0,
+                clock: Clock::start(),
+                pause: None,
+                more_to_reap: false,
+                done: false,
+            };
+            server.admit(creator)?;
+            Ok(server)
+        };
+        set_up().context("cannot start the guest")
+    }
+
+    pub(crate) fn run(&mut self) -> Result<()> {
+        let mut events = [MaybeUninit::uninit(); 32];
+        while !self.done {
+            let timeout = self.advance().and_then(|timeout| timeout.try_into().ok());
+            let ready = match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+                Err(Errno::INTR) => continue,
+                ready => ready.context("cannot wait for events")?.0,
+            };
+            for event in ready {
+                self.handle(event.data.into(), event.flags);
+            }
+        }
+        Ok(())
+    }
+
+    /// Does the work that is due, and returns how long to wait for events.
+    fn advance(&mut self) -> Option<Duration> {
+        if self.more_to_reap {
+            self.reap();
+        }
+        for (number, reason) in self.watchdog.patrol(&self.workload, self.clock.now()) {
+            match self.jobs.wake(number) {
+                Some(job) => job.kill(Outcome::Killed(Some(reason)), None),
+                None => drop(sweep::sweep(number)),
+            }
+        }
+        let now = self.clock.now();
+        let turn = self.jobs.advance(&mut self.peers, now);
+        if self.more_to_reap || turn.is_some_and(|turn| turn <= now) {
+            return Some(Duration::ZERO);
+        }
+        if let Some(pause) = &self.pause {
+            return pause.hold(&self.workload);
+        }
+        let next = turn.into_iter().chain(self.watchdog.next_patrol()).min();
+        // An hour fits the milliseconds that older kernels count in.
+        next.map(|next| next.saturating_sub(now).min(Duration::from_secs(3600)))
+    }
+
+    fn handle(&mut self, token: Token, flags: EventFlags) {
+        match token {
+            Token::Listener => {
+                while let Ok((socket, _)) = self.listener.accept() {
+                    let _ = self.admit(socket);
+                }
+            }
+            Token::Children => {
+                let _ = rustix::io::read(&self.children, &mut [0; 128]);
+                self.reap();
+            }
+            Token::Allocation => self.watchdog.judge_allocation(),
+            Token::Peer(number) => {
+                if self.converse(number).is_err() {
+                    self.dismiss(number);
+                }
+            }
+            Token::Job(number, port) => {
+                self.jobs.wake(number).into_iter().for_each(|job| job.notify(port, flags))
+            }
+        }
+    }
+
+    fn reap(&mut self) {
+        self.more_to_reap = false;
+        for _ in 0..REAP_BATCH {
+            match wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) => {
+                    if let Some(job) = self.jobs.bereave(pid.as_raw_pid()) {
+                        job.reaped(status, self.workload.memory, || {
+                            self.watchdog.oom_kills(&self.workload)
+                        });
+                    }
+                }
+                Err(Errno::CHILD) => return self.watchdog.stand_down(),
+                Ok(None) | Err(_) => return,
+            }
+        }
+        self.more_to_reap = true;
+    }
+
+    fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
+        self.serial += 1;
+        let interest = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        epoll::add(&self.epoll, &socket, Token::Peer(self.serial).into(), interest)?;
+        self.peers.insert(self.serial, Peer::greet(socket, self.instance)?);
+        Ok(())
+    }
+
+    fn dismiss(&mut self, peer: u64) {
+        for (stream, number) in self.peers.remove(&peer).into_iter().flat_map(|peer| peer.streams) {
+            if let Some(job) = self.jobs.wake(number) {
+                job.detach(Address { peer, stream });
+            }
+        }
+    }
+
+    fn converse(&mut self, number: u64) -> io::Result<()> {
+        if let Some(peer) = self.peers.get_mut(&number)
+            && peer.flush()
+        {
+            for job in peer.streams.values() {
+                self.jobs.wake(*job);
+            }
+        }
+        while let Some(peer) = self.peers.get_mut(&number)
+            && let Some((header, payload)) = peer.receive()?
+        {
+            let from = Address { peer: number, stream: header.stream };
+            if header.kind == Kind::Open {
+                let answer = decode(&payload).and_then(|request| self.answer(from, request));
+                if let Some(reply) = answer.unwrap_or_else(|error| Some(Reply::Failed(error))) {
+                    self.peers.get_mut(&number).map(|peer| peer.reply(from.stream, &reply));
+                }
+                continue;
+            }
+            let job = match header.kind {
+                Kind::Close => peer.streams.remove(&from.stream),
+                _ => peer.streams.get(&from.stream).copied(),
+            };
+            if let Some(job) = job.and_then(|job| self.jobs.wake(job)) {
+                job.receive(from, header.kind, payload, &mut self.peers);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns `None` where a job will answer.
+    fn answer(&mut self, from: Address, request: Request) -> Result<Option<Reply>> {
+        let (job, offset) = match request {
+            Request::Spawn(id, command) => match self.jobs.find(&id) {
+                Ok(job) if self.jobs.wake(job).is_some_and(|job| job.is_same(&command)) => (job, 0),
+                Ok(_) => {
+                    let message = format!("the id `{id}` belongs to another command");
+                    return Err(Error::new(ErrorKind::Conflict, message));
+                }
+                Err(_) => (self.start(|start| Job::command(start, id, &command))?, 0),
+            },
+            Request::Attach(id, offset) => (self.jobs.find(&id)?, offset),
+            Request::File(op) => (self.start(|start| Job::file_operation(start, &op))?, 0),
+            Request::Control(id, control) => {
+                return self.control(from, self.jobs.find(&id)?, control);
+            }
+            Request::Commands(cursor) => return Ok(Some(self.jobs.page(cursor))),
+            Request::Status => return Ok(Some(Reply::Status { paused: self.pause.is_some() })),
+            Request::Stats => return Ok(Some(Reply::Stats(procs::stats()))),
+            Request::Pause => return self.set_paused(true),
+            Request::Resume => return self.set_paused(false),
+            Request::Shutdown => {
+                let _ = sys::kill(-1, libc::SIGKILL);
+                self.done = true;
+                // Under cgroup v1 a frozen process cannot die.
+                return self.set_paused(false);
+            }
+        };
+        self.peers.get_mut(&from.peer).map(|peer| peer.streams.insert(from.stream, job));
+        let now = self.clock.now();
+        self.jobs.wake(job).into_iter().for_each(|job| job.attach(from, offset, now));
+        Ok(None)
+    }
+
+    fn start(&mut self, make: impl FnOnce(&Start<'_>) -> Job) -> Result<u64> {
+        self.check_running()?;
+        self.serial += 1;
+        let (number, workload, now) = (self.serial, &self.workload, self.clock.now());
+        let oom_kills = self.watchdog.oom_kills(workload);
+        self.jobs.insert(
+            number,
+            make(&Start { number, workload, epoll: self.epoll.as_fd(), now, oom_kills }),
+        );
+        self.watchdog.stand_to(now);
+        Ok(number)
+    }
+
+    fn control(&mut self, from: Address, job: u64, control: Control) -> Result<Option<Reply>> {
+        if !matches!(control, Control::Resize(_)) {
+            self.check_running()?;
+        }
+        match (self.jobs.wake(job), control) {
+            (Some(job), Control::Kill) => {
+                job.kill(Outcome::Killed(None), Some(from));
+                return Ok(None);
+            }
+            (Some(job), Control::Signal(signal)) => job.signal(signal)?,
+            (Some(job), Control::Resize(size)) => job.resize(size)?,
+            (None, _) => {}
+        }
+        Ok(Some(Reply::Done))
+    }
+
+    fn set_paused(&mut self, paused: bool) -> Result<Option<Reply>> {
+        match (&self.pause, paused) {
+            (None, true) => self.pause = Some(Pause::begin(&self.workload)?),
+            (Some(pause), false) => self.pause = pause.end(&self.workload).map(|()| None)?,
+            _ => {}
+        }
+        self.clock.set_running(!paused);
+        Ok(Some(Reply::Done))
+    }
+
+    fn check_running(&self) -> Result<()> {
+        match self.pause {
+            None => Ok(()),
+            Some(_) => Err(Error::new(ErrorKind::WrongState, "the sandbox is paused")
+                .with_hint("resume it with `pinfold resume`")),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The limits that the kernel does not hold: the disk's reserve and, without a cgroup, memory and
+//! processes. The watchdog looks only while the workload has a process, and the more often the
+//! nearer it is to a limit.
+
+mod disk;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use pinfold_core::units::GIB;
+use pinfold_core::{Error, ErrorKind};
+
+use self::disk::Disks;
+pub use self::disk::GuardedDisk;
+use crate::sys::{self, Allocation};
+use crate::{Workload, procs, sweep};
+
+const SOONEST: Duration = Duration::from_millis(10);
+const LATEST: Duration = Duration::from_secs(5);
+
+/// When to look again at a limit that is `headroom` bytes away, for a very fast workload.
+fn time_to_use(headroom: u64) -> Duration {
+    Duration::from_millis(headroom / (8 * GIB / 1000)).clamp(SOONEST, LATEST)
+}
+
+pub(crate) struct Watchdog {
+    disks: Disks,
+    allocations: Option<OwnedFd>,
+    on_duty: bool,
+    next_patrol: Option<Duration>,
+    own_oom_kills: u64,
+}
+
+impl Watchdog {
+    pub(crate) fn new(disks: Vec<GuardedDisk>, allocations: Option<OwnedFd>) -> Self {
+        Self {
+            disks: Disks::new(disks),
+            allocations,
+            on_duty: false,
+            next_patrol: None,
+            own_oom_kills: 0,
+        }
+    }
+
+    /// The workload has a process.
+    pub(crate) fn stand_to(&mut self, now: Duration) {
+        self.on_duty = true;
+        self.next_patrol.get_or_insert(now + SOONEST);
+    }
+
+    /// The workload has none.
+    pub(crate) fn stand_down(&mut self) {
+        self.on_duty = false;
+    }
+
+    pub(crate) fn next_patrol(&self) -> Option<Duration> {
+        self.next_patrol.filter(|_| self.on_duty)
+    }
+
+    /// How many processes have been killed for memory, by the kernel or by us.
+    pub(crate) fn oom_kills(&self, workload: &Workload) -> u64 {
+        workload.cgroup.as_ref().map_or(self.own_oom_kills, |cgroup| cgroup.oom_kills())
+    }
+
+    pub(crate) fn judge_allocation(&mut self) {
+        let Some(listener) = self.allocations.as_ref().map(AsFd::as_fd) else { return };
+        // Either step fails only if the caller has died meanwhile.
+        if let Ok(allocation) = Allocation::receive(listener) {
+            let refusal = self.disks.judge(allocation.len);
+            let _ = allocation.answer(listener, refusal);
+        }
+    }
+
+    /// Looks, if it is time. Returns the jobs to kill, and why.
+    pub(crate) fn patrol(&mut self, workload: &Workload, now: Duration) -> Vec<(u64, Error)> {
+        if self.next_patrol().is_none_or(|next| next > now) {
+            return Vec::new();
+        }
+        let (mut offenders, mut wait) = self.disks.patrol();
+        if workload.cgroup.is_none() {
+            let pids = procs::pids();
+            let stats: Vec<_> = pids.iter().map(|pid| procs::stat(*pid)).collect();
+            let resident = stats.iter().map(|stat| stat.resident_bytes).sum::<u64>();
+            wait = wait.min(self.hold_memory(workload.memory, &pids, resident));
+            offenders.extend(crowd(
+                workload.pids,
+                pids.iter().zip(stats.iter().map(|stat| stat.threads)),
+            ));
+        }
+        self.next_patrol = Some(now + wait);
+        offenders
+    }
+
+    /// Kills the largest process if the workload is over `limit`, as the kernel would.
+    fn hold_memory(&mut self, limit: u64, pids: &[i32], resident: u64) -> Duration {
+        // The exact figure walks every page table, so it is left alone while the bound will do.
+        if let Some(headroom) = limit.checked_sub(resident + procs::shm_bytes()) {
+            return time_to_use(headroom);
+        }
+        let (shares, total) = procs::memory(pids);
+        if total > limit
+            && let Some((_, largest)) = shares.iter().zip(pids).max()
+            && sys::kill(*largest, libc::SIGKILL).is_ok()
+        {
+            self.own_oom_kills += 1;
+        }
+        time_to_use(limit.saturating_sub(total)).max(Duration::from_millis(100))
+    }
+}
+
+/// `RLIMIT_NPROC` counts each user apart, so a workload with many users can pass `limit`.
+fn crowd<'a>(limit: u32, threads: impl Iterator<Item = (&'a i32, u64)>) -> Option<(u64, Error)> {
+    let mut by_job = BTreeMap::<u64, u64>::new();
+    for (job, count) in threads.filter_map(|(pid, count)| Some((sweep::job_of(*pid)?, count))) {
+        *by_job.entry(job).or_default() += count;
+    }
+    // A workload that merely sits at its limit is left to the kernel's refusals.
+    let over = by_job.values().sum::<u64>() > u64::from(limit) + u64::from(limit) / 8;
+    let (job, _) = by_job.into_iter().max_by_key(|(_, count)| *count).filter(|_| over)?;
+    Some((
+        job,
+        Error::new(
+            ErrorKind::LimitReached,
+            format!("the sandbox passed its limit of {limit} processes"),
+        ),
+    ))
+}
