@@ -1,0 +1,137 @@
+//! The half of the launcher that becomes PID 1: it builds the sandbox, then turns into the guest.
+
+mod lockdown;
+pub(crate) mod mounts;
+mod network;
+pub(crate) mod root;
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+
+use pinfold_core::{Context, MountMode, Result};
+use pinfold_guest::sys::{close_all_but, exit};
+use pinfold_guest::{Config, Workload};
+use pinfold_native_plan::{HOSTNAME, Ids, Plan, Report};
+use pinfold_wire::record;
+use rustix::mount::MountAttrFlags;
+use rustix::thread::{self, CpuSet};
+
+use self::network::Network;
+use self::root::{Root, Sources};
+use crate::handoff::{self, Descriptors, Files, Limits};
+use crate::warden::cgroup;
+use crate::{INIT_NAME, sys};
+
+/// Init's exit code when the sandbox never became ready.
+pub(crate) const FAILED: i32 = 2;
+
+/// Runs in the child of the warden's fork.
+pub(crate) fn begin(channel: UnixStream, plan: &Plan) -> ! {
+    let prepared = close_all_but(&mut [channel.as_raw_fd()]).and_then(|()| match plan.site.ids {
+        Ids::Root => Ok(()),
+        _ => start_again_read_only(&channel, plan),
+    });
+    exit(build_and_serve(channel, prepared))
+}
+
+/// Runs after [`start_again_read_only`].
+pub(crate) fn run(channel: UnixStream) -> i32 {
+    build_and_serve(channel, Ok(()))
+}
+
+/// Executes the launcher again, through a read-only mount.
+///
+/// A workload can get hold of the guest's file, by having a command execute `/proc/self/exe`. An
+/// ordinary user owns that file both outside and inside, and runs it on the host for each sandbox.
+fn start_again_read_only(channel: &UnixStream, plan: &Plan) -> io::Result<()> {
+    let launcher = mounts::clone_tree(&plan.launcher, false)?;
+    sys::restrict_mounts(launcher.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None)?;
+    lockdown::keep_capabilities_across_exec()?;
+    rustix::stdio::dup2_stdin(channel)?;
+    Err(sys::execute(launcher.as_fd(), INIT_NAME))
+}
+
+fn build_and_serve(channel: UnixStream, prepared: io::Result<()>) -> i32 {
+    let network = Network::begin();
+    let _ = thread::set_name(INIT_NAME);
+    let Ok((files, mut fds)) = handoff::receive::<Files>(&channel) else { return FAILED };
+    let Ok(mut host) = fds.take::<UnixStream>() else { return FAILED };
+    let built = prepared
+        .context("cannot use the new user namespace")
+        .and_then(|()| build(files, fds, &channel, &host, network));
+    match built {
+        Ok(config) => {
+            // A detached sandbox lives on even if its creator is no longer there to hear this.
+            let _ = record::write(&mut host, &Report::Ready);
+            drop(host);
+            pinfold_guest::serve(config).map_or(1, |()| 0)
+        }
+        Err(error) => {
+            let _ = record::write(&mut host, &Report::Failed(error));
+            FAILED
+        }
+    }
+}
+
+fn build(
+    files: Files,
+    fds: Descriptors,
+    channel: &UnixStream,
+    host: &UnixStream,
+    network: Network,
+) -> Result<Config> {
+    let Files { plan, scaffold } = files;
+    rustix::system::sethostname(HOSTNAME.as_bytes())
+        .context("cannot use the new user namespace")?;
+    let sources = Sources::open(&plan, &scaffold, fds)?;
+    lockdown::take_identity(&plan.site.ids, channel)
+        .context("cannot take the sandbox's user id")?;
+    let root = Root::assemble(&plan, sources)?;
+
+    let limits = || -> io::Result<_> {
+        let (Limits, mut fds) = handoff::receive(channel)?;
+        Ok((
+            fds.take()?,
+            plan.site
+                .cgroups
+                .as_ref()
+                .map(|cgroups| cgroup::adopt(cgroups, &mut fds))
+                .transpose()?,
+        ))
+    };
+    let (listener, cgroup) = limits().context("the sandbox's warden has died")?;
+    let (disks, settings) = root.enter(&plan)?;
+    network.join().context("cannot create a network namespace")?;
+
+    let writes_to_host = plan.mounts.iter().any(|mount| mount.mode == MountMode::ReadWrite);
+    let locked =
+        lockdown::lock(settings, writes_to_host).context("cannot lock the sandbox down")?;
+    let workload = Workload {
+        cpus: plan.cpus.map(choose_cpus).transpose().context("cannot choose CPUs")?,
+        env: plan.env,
+        user: plan.user,
+        workdir: plan.workdir,
+        cgroup,
+        memory: plan.memory,
+        pids: plan.pids,
+        capabilities: locked.capabilities,
+        key: locked.key,
+    };
+    let creator = host.try_clone().context("cannot keep the link to the host")?;
+    Ok(Config { creator, listener, workload, disks, allocations: Some(locked.allocations) })
+}
+
+/// As many of our CPUs as `cpus` can keep busy, from a place that differs between sandboxes.
+fn choose_cpus(cpus: f64) -> io::Result<CpuSet> {
+    let allowed = thread::sched_getaffinity(None)?;
+    let all: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
+    let first = lockdown::random()? as usize % all.len();
+    let mut chosen = CpuSet::new();
+    all.iter()
+        .cycle()
+        .skip(first)
+        .take((cpus.ceil() as usize).min(all.len()))
+        .for_each(|cpu| chosen.set(*cpu));
+    Ok(chosen)
+}

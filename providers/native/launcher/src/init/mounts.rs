@@ -1,0 +1,142 @@
+//! Mounts as descriptors: made apart from any tree, then put in place.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{self, CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags,
+};
+
+use crate::sys::restrict_mounts;
+
+pub(super) const INERT: MountAttrFlags =
+    MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
+
+const OVERLAYFS_MAGIC: fs::FsWord = 0x794c_7630;
+const DEVPTS_MAGIC: fs::FsWord = 0x1cd1;
+
+/// A copy of the mount at `path`, and with `recursive` of those below it.
+pub(crate) fn clone_tree(path: &Path, recursive: bool) -> io::Result<OwnedFd> {
+    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
+    Ok(mount::open_tree(CWD, path, flags)?)
+}
+
+/// A new filesystem. An option with an empty value is a flag.
+pub(crate) fn new_filesystem(
+    kind: &str,
+    options: &[(&str, &str)],
+    flags: MountAttrFlags,
+) -> io::Result<OwnedFd> {
+    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in options {
+        match *value {
+            "" => mount::fsconfig_set_flag(&context, *key)?,
+            value => mount::fsconfig_set_string(&context, *key, value)?,
+        }
+    }
+    mount::fsconfig_create(&context)?;
+    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
+}
+
+/// An overlay of `lowers`, the topmost first. Without `durable` it never syncs, not even when it is
+/// unmounted, where it would otherwise wait for all that anyone has written to the host's disk.
+pub(super) fn overlay(
+    lowers: &[BorrowedFd<'_>],
+    [upper, work]: &[OwnedFd; 2],
+    durable: bool,
+    flags: MountAttrFlags,
+) -> io::Result<OwnedFd> {
+    // These paths need no quoting, and tell the workload nothing about the host's.
+    let name = |fd: BorrowedFd<'_>| format!("/proc/self/fd/{}", fd.as_raw_fd());
+    let lowers = lowers.iter().copied().map(name).collect::<Vec<_>>().join(":");
+    let (upper, work) = (name(upper.as_fd()), name(work.as_fd()));
+    let options = [
+        ("source", "overlay"),
+        ("lowerdir", &lowers),
+        ("upperdir", &upper),
+        ("workdir", &work),
+        ("userxattr", ""),
+        ("volatile", ""),
+    ];
+    new_filesystem("overlay", &options[..options.len() - usize::from(durable)], flags)
+}
+
+/// Puts `tree` at `path` under `dir`, or on `dir` itself for an empty path.
+pub(super) fn attach(tree: impl AsFd, dir: impl AsFd, path: &str) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(mount::move_mount(tree, "", dir, path, flags)?)
+}
+
+/// Shows `source` at `path` under `dir`, read-only.
+pub(super) fn bind_read_only(
+    source: impl AsRef<Path>,
+    dir: impl AsFd,
+    path: &str,
+) -> io::Result<()> {
+    let tree = clone_tree(source.as_ref(), true)?;
+    restrict_mounts(tree.as_fd(), READ_ONLY, None)?;
+    attach(tree, dir, path)
+}
+
+/// Opens `path` as the sandbox would see it. The links on the way may be the workload's.
+pub(super) fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    loop {
+        match fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined) {
+            // Any mount or rename on the machine makes the kernel doubt a `..`.
+            Err(Errno::AGAIN) => {}
+            opened => return opened,
+        }
+    }
+}
+
+/// Finds or makes the place for a mount at `path`.
+pub(super) fn mount_point(root: BorrowedFd<'_>, path: &Path, is_dir: bool) -> io::Result<OwnedFd> {
+    let (mut place, mut walked) = (resolve(root, Path::new("/"))?, PathBuf::new());
+    let mut names =
+        path.components().filter(|part| matches!(part, Component::Normal(_))).peekable();
+    while let Some(name) = names.next() {
+        walked.push(name);
+        if matches!(resolve(root, &walked), Err(Errno::NOENT)) {
+            // Anywhere but in a layer of our own, this would leave something on the host.
+            if fs::fstatfs(&place)?.f_type != OVERLAYFS_MAGIC {
+                return Err(io::Error::new(
+                    io::ErrorKind::NotFound,
+                    "it is missing, and lies inside another mount",
+                ));
+            }
+            match is_dir || names.peek().is_some() {
+                true => fs::mkdirat(&place, name.as_os_str(), Mode::from_raw_mode(0o755))?,
+                false => {
+                    fs::mknodat(&place, name.as_os_str(), fs::FileType::RegularFile, Mode::RUSR, 0)?
+                }
+            }
+        }
+        place = resolve(root, &walked)?;
+    }
+    // The guest relies on these being what the kernel made.
+    let identity = |fd: &OwnedFd| fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
+    let vital =
+        [identity(&resolve(root, Path::new("/"))?)?, identity(&resolve(root, Path::new("/dev"))?)?];
+    if vital.contains(&identity(&place)?)
+        || [fs::PROC_SUPER_MAGIC, DEVPTS_MAGIC].contains(&fs::fstatfs(&place)?.f_type)
+    {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "the sandbox needs that place for itself",
+        ));
+    }
+    if is_directory(&place)? != is_dir {
+        return Err(if is_dir { Errno::NOTDIR } else { Errno::ISDIR }.into());
+    }
+    Ok(place)
+}
+
+pub(super) fn is_directory(file: impl AsFd) -> io::Result<bool> {
+    Ok(fs::FileType::from_raw_mode(fs::fstat(file)?.st_mode).is_dir())
+}

@@ -1,0 +1,132 @@
+//! The system calls that `rustix` does not wrap. This is the launcher's only `unsafe` code.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::{MaybeUninit, size_of};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
+
+use pinfold_guest::sys::check;
+use rustix::mount::MountAttrFlags;
+
+/// Undoes what the caller ignored, as `nohup` does, which every command would inherit.
+pub(crate) fn reset_signals() {
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs none of our code. Signals that have no action fail.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
+pub(crate) fn set_filesystem_uid(uid: u32) {
+    // SAFETY: setfsuid(2) has no preconditions.
+    unsafe { libc::setfsuid(uid) };
+}
+
+/// Executes `program` with one argument and no variables, or returns why it could not.
+pub(crate) fn execute(program: BorrowedFd<'_>, name: &CStr) -> io::Error {
+    let argv = [name.as_ptr(), ptr::null()];
+    let (fd, flags) = (program.as_raw_fd(), libc::AT_EMPTY_PATH);
+    // SAFETY: both arrays end in null, and the strings outlive the call.
+    unsafe {
+        libc::syscall(
+            libc::SYS_execveat,
+            fd,
+            c"".as_ptr(),
+            argv.as_ptr(),
+            argv[1..].as_ptr(),
+            flags,
+        )
+    };
+    io::Error::last_os_error()
+}
+
+/// Moves the calling thread into a new network namespace.
+pub(crate) fn unshare_network() -> io::Result<()> {
+    // SAFETY: this flag touches neither memory nor descriptors.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
+}
+
+/// Brings up `lo` in the network namespace of `socket`, and returns that namespace.
+pub(crate) fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    const SIOCGSKNS: libc::Ioctl = 0x894c;
+    // SAFETY: all zeroes is a valid `ifreq`, which is what the first request reads. The second
+    // takes no argument, and returns a descriptor that has no other owner.
+    unsafe {
+        let mut request = MaybeUninit::<libc::ifreq>::zeroed().assume_init();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
+        Ok(OwnedFd::from_raw_fd(check(libc::ioctl(socket.as_raw_fd(), SIOCGSKNS))?))
+    }
+}
+
+/// Sets `flags` on a tree of mounts and cuts it off from the host's. With `ids`, a user
+/// namespace, the tree also shows its files' owners as that namespace maps them.
+pub(crate) fn restrict_mounts(
+    tree: BorrowedFd<'_>,
+    flags: MountAttrFlags,
+    ids: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: u64::from(flags.bits()) | ids.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: ids.map_or(0, |ids| ids.as_raw_fd() as u64),
+    };
+    let (at, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of::<libc::mount_attr>());
+    // SAFETY: `attributes` is valid for the size given, and the path is a C string.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            at,
+            &attributes,
+            size,
+        )
+    })
+    .map(drop)
+}
+
+/// Installs a filter on the calling thread, and returns its listener.
+pub(crate) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    let len = program.len().try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
+    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    // SAFETY: the kernel only reads the program, and returns a descriptor with no other owner.
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(
+            check(libc::syscall(libc::SYS_seccomp, mode, flags, &program))? as _
+        ))
+    }
+}
+
+/// The number of a loop device that is free at this moment.
+pub(crate) fn free_loop(control: BorrowedFd<'_>) -> io::Result<i32> {
+    const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
+    // SAFETY: the request takes no argument.
+    check(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })
+}
+
+/// Binds `file` to a loop device, which frees itself when its last user is gone.
+pub(crate) fn bind_loop(device: BorrowedFd<'_>, file: BorrowedFd<'_>) -> io::Result<()> {
+    const LOOP_CONFIGURE: libc::Ioctl = 0x4c0a;
+    const LO_FLAGS_AUTOCLEAR: u32 = 4;
+    /// `struct loop_config`, with the fields that stay zero run together.
+    #[repr(C, align(8))]
+    struct LoopConfig {
+        fd: u32,
+        before: [u32; 14],
+        flags: u32,
+        after: [u32; 60],
+    }
+    let config = LoopConfig {
+        fd: file.as_raw_fd() as u32,
+        before: [0; 14],
+        flags: LO_FLAGS_AUTOCLEAR,
+        after: [0; 60],
+    };
+    // SAFETY: the request reads the 304 bytes of one `loop_config`.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &config) }).map(drop)
+}

@@ -1,0 +1,167 @@
+//! Starting the embedded launcher.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use pinfold_core::{Context, Error, ErrorKind, Result};
+use pinfold_native_plan::{Order, Report};
+use pinfold_wire::{decode, record};
+use rustix::process::{Pid, Signal};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::cgroups::Scope;
+use crate::process::Process;
+
+const LAUNCHER: &[u8] = include_bytes!(env!("PINFOLD_LAUNCHER"));
+
+/// Another version of pinfold may be using its own launcher. One that is removed is put back.
+const STALE_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Our child, the launcher. Unless it is disowned, dropping this tells it to end its sandbox.
+pub(crate) struct Warden {
+    pub(crate) process: Arc<Process>,
+    /// A fork of this process must not end the sandboxes of the original.
+    owner: Option<u32>,
+}
+
+impl Warden {
+    pub(crate) fn disown(&mut self) {
+        self.owner = None;
+    }
+}
+
+impl Drop for Warden {
+    fn drop(&mut self) {
+        if self.owner == Some(std::process::id()) {
+            self.process.signal(Signal::TERM);
+        }
+    }
+}
+
+/// A launcher that has been given its order.
+pub(crate) struct Launch {
+    pub(crate) warden: Warden,
+    pub(crate) stream: UnixStream,
+    complaints: Option<std::process::ChildStderr>,
+}
+
+impl Launch {
+    pub(crate) async fn begin(
+        launcher: &Path,
+        scope: Option<&Scope>,
+        order: &Order,
+    ) -> Result<Self> {
+        let order = record::to_bytes(order);
+        if order.len() > pinfold_wire::MAX_PAYLOAD {
+            return Err(Error::new(
+                ErrorKind::LimitReached,
+                "the sandbox's variables and labels are too large",
+            ));
+        }
+        let begin = async {
+            let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+            ours.set_nonblocking(true)?;
+            // As much as fits goes first, so that the launcher need not wait for us to wake.
+            let sent = (&ours).write(&order)?;
+            let mut child = spawn(launcher, scope, theirs.into())?;
+            let complaints = child.stderr.take();
+            let process = Arc::new(Process::open(Pid::from_child(&child))?);
+            let warden = Warden { process: process.clone(), owner: Some(std::process::id()) };
+            tokio::spawn(async move {
+                process.ended().await;
+                child.try_wait()
+            });
+            let mut stream = UnixStream::from_std(ours)?;
+            stream.write_all(&order[sent..]).await?;
+            io::Result::Ok(Self { warden, stream, complaints })
+        };
+        begin.await.with_context(|| format!("cannot start `{}`", launcher.display())).map_err(
+            |error| match error.kind() {
+                ErrorKind::PermissionDenied => {
+                    error.with_hint("set PINFOLD_HOME to a filesystem that is not mounted `noexec`")
+                }
+                _ => error,
+            },
+        )
+    }
+
+    /// Its answer. After any but [`Report::Ready`], it has cleaned up and gone.
+    pub(crate) async fn report(&mut self) -> Report {
+        let read = async {
+            let mut body =
+                vec![0; record::body_len(self.stream.read_u32_le().await?.to_le_bytes())?];
+            self.stream.read_exact(&mut body).await?;
+            io::Result::Ok(decode(&body)?)
+        };
+        let report = read.await;
+        if !matches!(report, Ok(Report::Ready)) {
+            self.warden.process.ended().await;
+        }
+        report.unwrap_or_else(|_| {
+            let mut complaint = String::new();
+            self.complaints.take().map(|mut stderr| stderr.read_to_string(&mut complaint));
+            Report::Failed(match complaint.trim() {
+                "" => Error::new(ErrorKind::Lost, "the sandbox was ended while it was starting"),
+                complaint => {
+                    Error::new(ErrorKind::Unavailable, "systemd gave the sandbox no cgroup")
+                        .with_cause(complaint)
+                }
+            })
+        })
+    }
+}
+
+fn spawn(launcher: &Path, scope: Option<&Scope>, socket: OwnedFd) -> io::Result<Child> {
+    let mut command = Command::new(scope.map_or(launcher, |scope| &scope.systemd_run));
+    command.env_clear().stdin(socket).stdout(Stdio::null()).stderr(Stdio::null());
+    match scope {
+        Some(scope) => {
+            command.args(["--user", "--scope", "--quiet", "--collect", "--"]).arg(launcher);
+            command.env("XDG_RUNTIME_DIR", &scope.runtime_dir).stderr(Stdio::piped())
+        }
+        None => command.arg0("pinfold-warden"),
+    };
+    if launcher.metadata().map_or(true, |file| file.len() != LAUNCHER.len() as u64) {
+        install(launcher)?;
+    }
+    for _ in 0..100 {
+        match command.spawn() {
+            // Another thread forked while we were writing it, and its child has not yet executed.
+            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            spawned => return spawned,
+        }
+    }
+    command.spawn()
+}
+
+fn install(launcher: &Path) -> io::Result<()> {
+    let cache = launcher.parent().ok_or(io::ErrorKind::NotFound)?;
+    fs::create_dir_all(cache)?;
+    for entry in fs::read_dir(cache)?
+        .flatten()
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with("launcher-"))
+    {
+        if entry
+            .metadata()
+            .and_then(|file| file.modified())
+            .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > STALE_AFTER))
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    let mut file = tempfile::Builder::new().prefix("launcher-").tempfile_in(cache)?;
+    file.write_all(LAUNCHER)?;
+    file.as_file().set_permissions(Permissions::from_mode(0o500))?;
+    file.as_file().sync_all()?;
+    Ok(file.into_temp_path().persist(launcher)?)
+}

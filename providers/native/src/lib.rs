@@ -1,0 +1,107 @@
+//! pinfold's own sandbox engine: Linux namespaces, cgroups and seccomp, with no daemon.
+//!
+//! This crate is the client's side. It works out what the host allows, writes a plan, and starts
+//! the embedded launcher, which does the rest. Later calls find a sandbox through its directory.
+
+mod cgroups;
+mod diagnose;
+mod home;
+mod host;
+mod launcher;
+mod lifecycle;
+mod plan;
+mod process;
+mod record;
+mod subids;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pinfold_core::{
+    Capabilities, Check, Connection, Created, Provider, Result, SandboxId, SandboxInfo, Spec,
+    Stats, async_trait,
+};
+
+use crate::home::Home;
+use crate::host::Host;
+
+/// The name that this provider goes by.
+pub const NAME: &str = "native";
+
+/// The native provider.
+pub struct Native {
+    home: Arc<Home>,
+    host: Host,
+    capabilities: Capabilities,
+}
+
+impl Native {
+    /// A provider that keeps its sandboxes in `home`, which it makes if need be.
+    pub fn new(home: impl Into<PathBuf>) -> Result<Self> {
+        let host = Host::detect();
+        Ok(Self {
+            home: Arc::new(Home::open(home.into())?),
+            capabilities: host.capabilities(),
+            host,
+        })
+    }
+}
+
+#[async_trait]
+impl Provider for Native {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    async fn check(&self) -> Vec<Check> {
+        diagnose::check(self).await
+    }
+
+    async fn create(&self, id: &SandboxId, spec: &Spec) -> Result<Created> {
+        self.create_or_join(id, spec).await
+    }
+
+    async fn resolve(&self, reference: &SandboxId) -> Result<Option<SandboxId>> {
+        Ok(self.home.resolve(reference))
+    }
+
+    async fn connect(&self, id: &SandboxId) -> Result<Arc<dyn Connection>> {
+        Ok(Arc::new(self.link(id).await?))
+    }
+
+    async fn inspect(&self, id: &SandboxId) -> Result<SandboxInfo> {
+        self.describe(id).await?.ok_or_else(|| home::missing(id))
+    }
+
+    async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        let mut sandboxes = Vec::new();
+        for id in self.home.ids()? {
+            sandboxes.extend(self.describe(&id).await?);
+        }
+        Ok(sandboxes)
+    }
+
+    async fn destroy(&self, id: &SandboxId) -> Result<()> {
+        self.end(id, pinfold_native_plan::Keep::Nothing).await
+    }
+
+    async fn stats(&self, id: &SandboxId) -> Result<Stats> {
+        self.link(id).await?.stats().await
+    }
+
+    async fn pause(&self, id: &SandboxId) -> Result<()> {
+        self.link(id).await?.pause().await
+    }
+
+    async fn resume(&self, id: &SandboxId) -> Result<()> {
+        self.link(id).await?.resume().await
+    }
+
+    async fn stop(&self, id: &SandboxId) -> Result<()> {
+        self.stop_detached(id).await
+    }
+
+    async fn start(&self, id: &SandboxId) -> Result<()> {
+        self.restart(id).await
+    }
+}

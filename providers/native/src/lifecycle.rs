@@ -1,0 +1,330 @@
+//! Creating, finding and ending sandboxes, and repairing what a kill left half done.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pinfold_core::{
+    Created, Error, ErrorKind, Isolation, Lease, Lifetime, Remains, Result, SandboxId, SandboxInfo,
+    Spec, State, async_trait,
+};
+use pinfold_link::{Dial, Link, Transport};
+use pinfold_native_plan::{Keep, Order, Report};
+use rustix::process::Signal;
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::home::{Entry, Home, missing};
+use crate::launcher::{Launch, Warden};
+use crate::record::Record;
+use crate::{NAME, Native, diagnose};
+
+/// How long a launcher or guest may take to respond before it counts as stalled.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How often to try again when another process is working on the same sandbox.
+const ATTEMPTS: usize = 8;
+/// How many other sandboxes a create looks over for debris, which keeps its cost constant.
+const SPOT_CHECKS: usize = 4;
+
+impl Native {
+    pub(crate) async fn create_or_join(&self, id: &SandboxId, spec: &Spec) -> Result<Created> {
+        let record = self.record(id, self.settle(spec)?)?;
+        let name = record.spec.name.as_deref().unwrap_or_default();
+        let name_taken = || {
+            Error::new(ErrorKind::Conflict, format!("there is already a sandbox named `{name}`"))
+                .with_hint(format!("choose another name, or remove it with `pinfold rm {name}`"))
+        };
+        if name.parse().is_ok_and(|as_id| as_id != *id && self.home.has(&as_id)) {
+            return Err(name_taken());
+        }
+        for _ in 0..ATTEMPTS {
+            match self.launch(id, &record, false).await? {
+                Ok(created) => return Ok(created),
+                Err(Report::NameTaken) => match self.home.named(name) {
+                    Some(holder) if self.describe(&holder).await?.is_some() => {
+                        return Err(name_taken());
+                    }
+                    _ => self.home.free_name(name)?,
+                },
+                Err(_) => match self.describe(id).await? {
+                    Some(existing) if existing.spec == record.spec => {
+                        return Ok(Created {
+                            connection: Arc::new(self.link(id).await?),
+                            lease: None,
+                        });
+                    }
+                    Some(_) => {
+                        let message =
+                            format!("the id `{id}` belongs to a sandbox with another spec");
+                        return Err(Error::new(ErrorKind::Conflict, message));
+                    }
+                    None => {}
+                },
+            }
+        }
+        Err(busy(id))
+    }
+
+    /// The inner error says what is taken.
+    async fn launch(
+        &self,
+        id: &SandboxId,
+        record: &Record,
+        restart: bool,
+    ) -> Result<Result<Created, Report>> {
+        self.host.check_caller()?;
+        let plan = self.plan(id, record, restart)?;
+        let scope = self.host.cgroups.as_ref().ok().and_then(|hierarchy| hierarchy.scope());
+        let mut launch =
+            Launch::begin(&self.home.launcher(), scope, &Order::Launch(Box::new(plan))).await?;
+        if record.spec.lifetime == Lifetime::Detached {
+            launch.warden.disown();
+        }
+        self.spot_check(id).await;
+        match launch.report().await {
+            Report::Ready => {}
+            Report::Failed(error) => return Err(diagnose::explain(error)),
+            taken => return Ok(Err(taken)),
+        }
+        let dialer = Dialer { home: self.home.clone(), id: id.clone() };
+        let link = Link::over(transport(launch.stream), dialer.clone()).await?;
+        let lease = (record.spec.lifetime == Lifetime::Tied).then(|| {
+            let (link, warden, keep) = (link.clone(), launch.warden, record.keep());
+            Box::new(Tie { link, warden, keep, dialer }) as Box<dyn Lease>
+        });
+        Ok(Ok(Created { connection: Arc::new(link), lease }))
+    }
+
+    /// Repairs a few other sandboxes while a new one starts, so that debris does not wait for `ls`.
+    async fn spot_check(&self, starting: &SandboxId) {
+        let Ok(ids) = self.home.ids() else { return };
+        for id in fastrand::choose_multiple(ids.filter(|id| id != starting).take(64), SPOT_CHECKS) {
+            if let Ok(Some(entry)) = self.home.entry(&id)
+                && !entry.encoded.is_empty()
+            {
+                let _ = self.repair(&id, &entry).await;
+            }
+        }
+    }
+
+    /// Finishes the work of a launcher that was killed. Says whether there was any.
+    async fn repair(&self, id: &SandboxId, entry: &Entry) -> Result<bool> {
+        if entry.holder.is_some() {
+            return Ok(false);
+        }
+        let keep = match entry.record() {
+            None => Keep::Nothing,
+            Some(Ok(record)) if record.spec.lifetime == Lifetime::Tied && !entry.stopped => {
+                record.keep()
+            }
+            Some(_) => return Ok(false),
+        };
+        self.retire(id, entry, keep).await.map(|_| true)
+    }
+
+    /// Says whether it was done. If not, another process got there first.
+    async fn retire(&self, id: &SandboxId, entry: &Entry, keep: Keep) -> Result<bool> {
+        let record = match entry.record().transpose() {
+            Err(error) if error.kind() == ErrorKind::Unsupported => return Err(error),
+            decoded => decoded.unwrap_or_default(),
+        };
+        let site = Box::new(self.site(id, record.as_ref(), entry.encoded.clone()));
+        let mut launch =
+            Launch::begin(&self.home.launcher(), None, &Order::Retire(site, keep)).await?;
+        match launch.report().await {
+            Report::Ready => {
+                launch.warden.process.ended().await;
+                Ok(true)
+            }
+            Report::Failed(error) => Err(error),
+            Report::IdTaken | Report::NameTaken => Ok(false),
+        }
+    }
+
+    /// Ends a sandbox's processes, and keeps or removes its files.
+    pub(crate) async fn end(&self, id: &SandboxId, keep: Keep) -> Result<()> {
+        for _ in 0..ATTEMPTS {
+            let Some(entry) = self.home.entry(id)? else { return Ok(()) };
+            match &entry.holder {
+                Some(holder) => {
+                    holder.signal(Signal::TERM);
+                    if !holder.ends_within(PATIENCE).await {
+                        holder.signal(Signal::KILL);
+                        holder.ends_within(PATIENCE).await;
+                    }
+                }
+                None if entry.stopped && keep == Keep::Everything => return Ok(()),
+                None if self.retire(id, &entry, keep).await? => return Ok(()),
+                None => {}
+            }
+        }
+        Err(busy(id))
+    }
+
+    pub(crate) async fn stop_detached(&self, id: &SandboxId) -> Result<()> {
+        let info = self.describe(id).await?.ok_or_else(|| missing(id))?;
+        if info.spec.lifetime == Lifetime::Tied && info.state != State::Stopped {
+            return Err(Error::new(
+                ErrorKind::WrongState,
+                format!("`{id}` lives only as long as its owner"),
+            )
+            .with_hint(format!("end it with `pinfold rm {id}`")));
+        }
+        self.end(id, Keep::Everything).await
+    }
+
+    pub(crate) async fn restart(&self, id: &SandboxId) -> Result<()> {
+        for _ in 0..ATTEMPTS {
+            let entry = self.settled_entry(id).await?.ok_or_else(|| missing(id))?.0;
+            let (None, Some(old)) = (&entry.holder, entry.record().transpose()?) else {
+                return Ok(());
+            };
+            if !entry.stopped {
+                self.retire(id, &entry, Keep::Everything).await?;
+            }
+            let mut record = self.record(id, self.settle(&old.spec)?.detached())?;
+            record.created_ms = old.created_ms;
+            if self.launch(id, &record, true).await?.is_ok() {
+                return Ok(());
+            }
+        }
+        Err(busy(id))
+    }
+
+    /// A sandbox's entry once it is neither debris nor on its way out, with a link if it has a guest.
+    async fn settled_entry(&self, id: &SandboxId) -> Result<Option<(Entry, Option<UnixStream>)>> {
+        let deadline = Instant::now() + PATIENCE;
+        while let Some(entry) = self.home.entry(id)? {
+            let in_time = Instant::now() < deadline;
+            if entry.holder.is_none() {
+                if in_time && self.repair(id, &entry).await? {
+                    continue;
+                }
+                return Ok(Some((entry, None)));
+            }
+            match self.home.connect(id).await {
+                Ok(stream) => return Ok(Some((entry, Some(stream)))),
+                // It is being set up or taken down, and either is over in a moment.
+                Err(_) if in_time => sleep(Duration::from_millis(1)).await,
+                Err(_) => return Ok(Some((entry, None))),
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) async fn describe(&self, id: &SandboxId) -> Result<Option<SandboxInfo>> {
+        for _ in 0..ATTEMPTS {
+            let Some((entry, stream)) = self.settled_entry(id).await? else { return Ok(None) };
+            let Some(record) = entry.record() else { return Ok(None) };
+            let state = match (stream, &entry.holder) {
+                (Some(stream), _) => {
+                    let dialer = Dialer { home: self.home.clone(), id: id.clone() };
+                    match timeout(PATIENCE, async {
+                        Link::over(transport(stream), dialer).await?.is_paused().await
+                    })
+                    .await
+                    {
+                        Ok(Ok(true)) => State::Paused,
+                        Ok(Ok(false)) => State::Running,
+                        // A guest of another version is alive all the same.
+                        Ok(Err(error)) if error.kind() == ErrorKind::Protocol => State::Running,
+                        Ok(Err(_)) => continue,
+                        Err(_) => State::Starting,
+                    }
+                }
+                (None, Some(_)) => State::Starting,
+                (None, None) if entry.stopped && record.is_ok() => State::Stopped,
+                (None, None) => State::Lost,
+            };
+            // A record that we cannot read must not hide the sandbox, or the others.
+            let Record { created_ms, spec, limits, .. } = record
+                .unwrap_or_else(|_| Record::new(Spec::new().detached(), Default::default(), None));
+            let (id, name, provider) = (id.clone(), spec.name.clone(), NAME.into());
+            return Ok(Some(SandboxInfo {
+                id,
+                name,
+                provider,
+                state,
+                isolation: Isolation::Container,
+                created_ms,
+                limits,
+                spec,
+            }));
+        }
+        Err(busy(id))
+    }
+
+    pub(crate) async fn link(&self, id: &SandboxId) -> Result<Link> {
+        Link::connect(Dialer { home: self.home.clone(), id: id.clone() }).await
+    }
+}
+
+fn busy(id: &SandboxId) -> Error {
+    Error::new(ErrorKind::Conflict, format!("another process keeps `{id}` busy"))
+}
+
+fn transport(stream: UnixStream) -> Transport {
+    let (reader, writer) = stream.into_split();
+    Transport { reader: Box::new(reader), writer: Box::new(writer) }
+}
+
+#[derive(Clone)]
+struct Dialer {
+    home: Arc<Home>,
+    id: SandboxId,
+}
+
+#[async_trait]
+impl Dial for Dialer {
+    async fn dial(&self) -> Result<Transport> {
+        let Self { home, id } = self;
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let error: io::Error = match home.connect(id).await {
+                Ok(stream) => return Ok(transport(stream)),
+                Err(error) => error,
+            };
+            let entry =
+                home.entry(id)?.filter(|entry| entry.holder.is_some() || !entry.encoded.is_empty());
+            let (kind, state) = match entry.ok_or_else(|| missing(id))? {
+                Entry { holder: Some(_), .. } if Instant::now() < deadline => {
+                    sleep(Duration::from_millis(1)).await;
+                    continue;
+                }
+                Entry { holder: Some(_), .. } => {
+                    return Err(Error::new(
+                        ErrorKind::WrongState,
+                        format!("the sandbox `{id}` does not answer"),
+                    )
+                    .with_cause(error));
+                }
+                Entry { stopped: true, .. } => (ErrorKind::WrongState, "is stopped"),
+                Entry { .. } => (ErrorKind::Lost, "was lost"),
+            };
+            let hint = format!("`pinfold start {id}` starts it on the files that it had");
+            return Err(Error::new(kind, format!("the sandbox `{id}` {state}")).with_hint(hint));
+        }
+    }
+}
+
+/// The owner's hold on a tied sandbox.
+struct Tie {
+    link: Link,
+    warden: Warden,
+    keep: Keep,
+    dialer: Dialer,
+}
+
+#[async_trait]
+impl Lease for Tie {
+    async fn release(self: Box<Self>) -> Result<Remains> {
+        let killed = matches!(timeout(PATIENCE, self.link.shut_down()).await, Ok(Ok(())));
+        if killed && self.keep == Keep::Nothing {
+            return Ok(Remains::Gone);
+        }
+        self.warden.process.signal(Signal::TERM);
+        self.warden.process.ended().await;
+        let kept = self.keep != Keep::Nothing && self.dialer.home.has(&self.dialer.id);
+        Ok(if kept { Remains::Kept } else { Remains::Gone })
+    }
+}

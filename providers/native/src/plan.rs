@@ -1,0 +1,120 @@
+//! From what the user asked for to what the launcher does.
+
+use std::path::{Path, PathBuf};
+
+use pinfold_core::units::{GIB, parse_size};
+use pinfold_core::{
+    Context, Enforcement, Error, Lifetime, Limit, LimitsInForce, MountMode, Result, Root,
+    SandboxId, Spec,
+};
+use pinfold_native_plan::{Disk, HOSTNAME, Plan, Site};
+
+use crate::Native;
+use crate::host::DISK_RESERVE;
+use crate::record::Record;
+
+const MAX_DEFAULT_MEMORY: u64 = 8 * GIB;
+const DEFAULT_PIDS: u32 = 4096;
+const MAX_DEFAULT_RESERVE: u64 = GIB;
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+impl Native {
+    /// Checks the host paths in `spec`, and makes them independent of the caller's directory.
+    pub(crate) fn settle(&self, spec: &Spec) -> Result<Spec> {
+        let mut spec = spec.clone();
+        let settle = |path: &Path, verb: &str, must_be_dir: bool| -> Result<PathBuf> {
+            let failure = || format!("cannot {verb} `{}`", path.display());
+            let canonical = path.canonicalize().with_context(failure)?;
+            if canonical.starts_with(self.home.path()) {
+                return Err(
+                    Error::invalid(failure()).with_cause("it is part of pinfold's own state")
+                );
+            }
+            if must_be_dir && !canonical.is_dir() {
+                return Err(Error::invalid(failure()).with_cause("it is not a directory"));
+            }
+            Ok(canonical)
+        };
+        if let Root::Directory(rootfs) = &mut spec.root {
+            *rootfs = settle(rootfs, "use the root filesystem", true)?;
+        }
+        for mount in &mut spec.mounts {
+            mount.host = settle(&mount.host, "mount", mount.mode == MountMode::CopyOnWrite)?;
+        }
+        spec.mounts.sort_by(|a, b| a.guest.cmp(&b.guest));
+        Ok(spec)
+    }
+
+    /// The record of a sandbox that is about to start, with the defaults filled in.
+    pub(crate) fn record(&self, id: &SandboxId, spec: Spec) -> Result<Record> {
+        let hard = |value| Limit { value, enforcement: Enforcement::Hard };
+        let enforcement =
+            if self.host.cgroups.is_ok() { Enforcement::Hard } else { Enforcement::Soft };
+        let system = rustix::system::sysinfo();
+        let half_of_memory = system.totalram * u64::from(system.mem_unit) / 2;
+        let reserve = match spec.options.get(DISK_RESERVE) {
+            Some(size) => parse_size(size)?,
+            None => MAX_DEFAULT_RESERVE.min(self.home.disk_size()? / 10),
+        };
+        let limits = LimitsInForce {
+            cpus: spec.limits.cpus.map(|value| Limit { value, enforcement }),
+            memory: Some(Limit {
+                value: spec.limits.memory.unwrap_or(half_of_memory.min(MAX_DEFAULT_MEMORY)),
+                enforcement,
+            }),
+            pids: Some(Limit { value: spec.limits.pids.unwrap_or(DEFAULT_PIDS), enforcement }),
+            disk: spec.limits.disk.map(hard),
+            disk_reserve: Some(Limit { value: reserve, enforcement: Enforcement::Soft }),
+        };
+        let cgroups = self.host.cgroups.as_ref().ok().map(|hierarchy| hierarchy.place(id));
+        Ok(Record::new(spec, limits, cgroups))
+    }
+
+    pub(crate) fn site(&self, id: &SandboxId, record: Option<&Record>, encoded: Vec<u8>) -> Site {
+        Site {
+            home: self.home.path().into(),
+            id: id.clone(),
+            name: record.and_then(|record| record.spec.name.clone()),
+            record: encoded,
+            cgroups: record.and_then(|record| record.cgroups.clone()),
+            ids: self.host.ids(),
+        }
+    }
+
+    pub(crate) fn plan(&self, id: &SandboxId, record: &Record, restart: bool) -> Result<Plan> {
+        let Record { spec, limits, .. } = record;
+        let rootfs = match &spec.root {
+            Root::Directory(rootfs) => Some(rootfs.clone()),
+            _ => None,
+        };
+        let image_env = match rootfs {
+            Some(_) => vec![("PATH", PATH.into())],
+            None => vec![("PATH", format!("/root/.local/bin:{PATH}")), ("LANG", "C.UTF-8".into())],
+        };
+        let image_env = image_env.into_iter().chain([("HOSTNAME", HOSTNAME.into())]);
+        Ok(Plan {
+            site: self.site(id, Some(record), record.encode()?),
+            launcher: self.home.launcher(),
+            restart,
+            owner: (spec.lifetime == Lifetime::Tied).then(|| std::process::id() as i32),
+            keep: record.keep(),
+            mounts: spec.mounts.clone(),
+            env: image_env
+                .map(|(key, value)| (key.into(), value))
+                .chain(spec.env.clone())
+                .collect(),
+            user: spec.user.clone(),
+            workdir: spec.workdir.clone().or_else(|| rootfs.as_ref().map(|_| "/".into())),
+            rootfs,
+            cpus: spec.limits.cpus,
+            memory: limits.memory.map_or(MAX_DEFAULT_MEMORY, |limit| limit.value),
+            pids: limits.pids.map_or(DEFAULT_PIDS, |limit| limit.value),
+            disk: spec
+                .limits
+                .disk
+                .map(|size| Disk { size, mkfs: self.host.mkfs.clone().unwrap_or_default() }),
+            disk_reserve: limits.disk_reserve.map_or(MAX_DEFAULT_RESERVE, |limit| limit.value),
+        })
+    }
+}

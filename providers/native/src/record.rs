@@ -1,0 +1,88 @@
+//! What is stored about a sandbox.
+
+use pinfold_core::{Error, ErrorKind, Lifetime, LimitsInForce, MountMode, Result, Spec};
+use pinfold_native_plan::{Cgroups, Keep};
+use serde::{Deserialize, Serialize};
+
+/// Raise this, and add a migration, for any change that older records would not survive.
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    format: u32,
+    pub(crate) created_ms: u64,
+    /// With its host paths made canonical.
+    pub(crate) spec: Spec,
+    pub(crate) limits: LimitsInForce,
+    pub(crate) cgroups: Option<Cgroups>,
+}
+
+impl Record {
+    pub(crate) fn new(spec: Spec, limits: LimitsInForce, cgroups: Option<Cgroups>) -> Self {
+        let created_ms = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        Self { format: FORMAT, created_ms, spec, limits, cgroups }
+    }
+
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self)
+            .map_err(|error| Error::invalid("a sandbox's paths must be UTF-8").with_cause(error))
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let damaged =
+            |error| Error::new(ErrorKind::Io, "the sandbox's record is damaged").with_cause(error);
+        match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.format {
+            FORMAT => serde_json::from_slice(bytes).map_err(damaged),
+            other => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the sandbox is stored in format {other}"),
+            )
+            .with_hint("use the newer pinfold that made it")),
+        }
+    }
+
+    /// What outlives its processes.
+    pub(crate) fn keep(&self) -> Keep {
+        let has_cow = self.spec.mounts.iter().any(|mount| mount.mode == MountMode::CopyOnWrite);
+        match self.spec.lifetime {
+            Lifetime::Detached => Keep::Everything,
+            Lifetime::Tied if self.spec.keep_changes && has_cow => Keep::IfChanged,
+            Lifetime::Tied => Keep::Nothing,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pinfold_core::{Feature, Isolation};
+
+    use super::*;
+
+    #[test]
+    fn a_record_of_format_1_opens_whole() {
+        let record = Record::decode(include_bytes!("../tests/record-1.json")).unwrap();
+        let spec = Spec::new()
+            .name("web")
+            .need(Isolation::Container)
+            .need(Feature::Pause)
+            .rootfs("/srv/root");
+        let spec =
+            spec.cpus(1.5).mount("/src", "/work", MountMode::CopyOnWrite).env("A", "b").user("app");
+        assert_eq!(record.spec, spec.workdir("/work").label("k", "v").detached());
+        assert_eq!(record.limits.memory.unwrap().value, 1 << 30);
+        assert_eq!(
+            record.cgroups,
+            Some(Cgroups::V2 { dir: "/sys/fs/cgroup/pinfold/x".into(), cpu: true })
+        );
+        assert_eq!(Record::decode(&record.encode().unwrap()), Ok(record));
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_name() {
+        assert!(Record::decode(br#"{"format": 2}"#).unwrap_err().to_string().contains("format 2"));
+    }
+}
