@@ -1,0 +1,80 @@
+//! The `pinfold` command.
+
+mod args;
+mod copy;
+mod foreground;
+mod manage;
+mod print;
+#[cfg(test)]
+mod reference;
+mod run;
+mod settings;
+mod stdio;
+mod terminal;
+
+use clap::{CommandFactory, Parser};
+use pinfold::{Client, Context, Result};
+
+use crate::args::{Action, Cli};
+
+/// The exit status for pinfold's own failures, which no common program uses.
+const FAILURE: u8 = 125;
+
+fn main() -> ! {
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        let _ = error.print();
+        std::process::exit(if error.use_stderr() { FAILURE.into() } else { 0 });
+    });
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start");
+    let status = runtime
+        .as_ref()
+        .map_err(Clone::clone)
+        .and_then(|runtime| runtime.block_on(perform(cli.action)));
+    // Without dropping the runtime, which would wait for any thread that is blocked on input.
+    std::process::exit(status.unwrap_or_else(|error| print::error(&error)).into())
+}
+
+/// Returns the exit status.
+async fn perform(action: Action) -> Result<u8> {
+    let client = Client::new()?;
+    match action {
+        Action::Run(args) => return run::run(&client, args).await,
+        Action::Exec(args) => return run::exec(&client, args).await,
+        Action::Shell(args) => return run::shell(&client, args).await,
+        Action::Attach(args) => return run::attach(&client, args).await,
+        Action::Rm { sandboxes } => return manage::remove(&client, &sandboxes).await,
+        Action::Doctor { provider, format } => {
+            return manage::doctor(&client, provider, format).await;
+        }
+        Action::Create(args) => manage::create(&client, args).await?,
+        Action::Kill { target, command, signal } => {
+            let process = client.get(&target.sandbox).await?.process(command);
+            match signal {
+                Some(signal) => process.signal(signal).await?,
+                None => process.kill().await?,
+            }
+        }
+        Action::Ls { quiet, format } => manage::list(&client, quiet, format).await?,
+        Action::Ps { target, format } => {
+            manage::commands(&client.get(&target.sandbox).await?, format).await?
+        }
+        Action::Inspect { target, format } => {
+            manage::inspect(&client.get(&target.sandbox).await?, format).await?
+        }
+        Action::Stats { target, format } => {
+            manage::stats(&client.get(&target.sandbox).await?, format).await?
+        }
+        Action::Cp { source, destination } => copy::copy(&client, &source, &destination).await?,
+        Action::Pause(target) => client.get(&target.sandbox).await?.pause().await?,
+        Action::Resume(target) => client.get(&target.sandbox).await?.resume().await?,
+        Action::Stop(target) => client.get(&target.sandbox).await?.stop().await?,
+        Action::Start(target) => client.get(&target.sandbox).await?.start().await?,
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "pinfold", &mut script);
+            print::data(&String::from_utf8_lossy(&script))?;
+        }
+    }
+    Ok(0)
+}

@@ -1,0 +1,110 @@
+//! `run`, `exec`, `shell` and `attach`.
+
+use pinfold::{Client, Command, Remains, Result, Sandbox};
+use serde_json::json;
+
+use crate::args::{AttachArgs, CommandArgs, Environment, ExecArgs, Format, RunArgs, ShellArgs};
+use crate::foreground::{Foreground, Signals};
+use crate::{print, settings, terminal};
+
+fn command(args: &CommandArgs) -> Command {
+    let mut command = Command::from(args.argv.clone());
+    command.timeout = args.timeout;
+    command.stdin = args.interactive;
+    command.terminal = args.tty.then(terminal::size);
+    command
+}
+
+fn with_environment(
+    mut command: Command,
+    Environment { env, workdir, user }: Environment,
+) -> Command {
+    command.env.extend(env.into_iter().map(|(key, value)| (key.into(), value.into())));
+    command.workdir = workdir.map(Into::into);
+    command.user = user;
+    command
+}
+
+fn foreground(command: &Command, format: Format) -> Foreground {
+    Foreground {
+        interactive: command.stdin,
+        terminal: command.terminal.is_some(),
+        onlooker: false,
+        format,
+    }
+}
+
+async fn run_in(sandbox: &Sandbox, command: Command, format: Format) -> Result<u8> {
+    let foreground = foreground(&command, format);
+    let signals = Signals::catch(foreground.terminal)?;
+    foreground.follow(sandbox.spawn(command).await?, signals).await
+}
+
+pub(crate) async fn run(client: &Client, args: RunArgs) -> Result<u8> {
+    let command = command(&args.command);
+    command.validate()?;
+    let sandbox =
+        client.create(settings::spec(args.spec, args.environment)?.keep_changes(!args.rm)).await?;
+    let status = run_in(&sandbox, command, args.command.format).await;
+    let id = sandbox.id().clone();
+    if sandbox.release().await? == Remains::Kept {
+        print::note(&format!(
+            "the command changed a `cow` mount, so its sandbox is kept, stopped, as {id}\n\
+             `pinfold start {id}` opens it again, and `pinfold rm {id}` discards it; `--rm` keeps none"
+        ));
+    }
+    status
+}
+
+pub(crate) async fn exec(client: &Client, args: ExecArgs) -> Result<u8> {
+    let sandbox = client.get(&args.target.sandbox).await?;
+    let mut command = with_environment(command(&args.command), args.environment);
+    command.id = args.id;
+    let format = args.command.format;
+    if !args.detach {
+        return run_in(&sandbox, command, format).await;
+    }
+    let foreground = foreground(&command, format);
+    let process = sandbox.spawn(command).await?;
+    match (process.started(), format.json) {
+        (false, _) => return foreground.follow(process, Signals::catch(false)?).await,
+        (true, false) => print::data(&format!("{}\n", process.id()))?,
+        (true, true) => print::json(&json!({ "id": process.id() }))?,
+    }
+    Ok(0)
+}
+
+pub(crate) async fn shell(client: &Client, args: ShellArgs) -> Result<u8> {
+    let best = Command::shell("if command -v bash >/dev/null; then exec bash; else exec sh; fi");
+    let mut command = with_environment(best.stdin(), args.environment);
+    command.terminal = terminal::is_present().then(terminal::size);
+    run_in(&client.get(&args.target.sandbox).await?, command, Format::default()).await
+}
+
+pub(crate) async fn attach(client: &Client, args: AttachArgs) -> Result<u8> {
+    let sandbox = client.get(&args.target.sandbox).await?;
+    let process = sandbox.attach(&args.command, args.offset).await?;
+    let mut terminal = false;
+    if args.interactive {
+        let info = sandbox
+            .commands()
+            .await?
+            .into_iter()
+            .find(|info| info.id == args.command && info.exit.is_none());
+        if info.as_ref().is_some_and(|info| !info.stdin) {
+            return Err(pinfold::Error::invalid(format!(
+                "the command `{}` takes no input",
+                args.command
+            ))
+            .with_hint("start it with `-i`, or attach without"));
+        }
+        terminal = info.is_some_and(|info| info.terminal) && terminal::is_present();
+    }
+    let signals = Signals::catch(terminal)?;
+    if terminal {
+        process.handle().resize(terminal::size()).await?;
+    }
+    Foreground { interactive: args.interactive, terminal, onlooker: true, format: args.format }
+        .follow(process, signals)
+        .await
+}

@@ -1,0 +1,132 @@
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use pinfold_core::{Capabilities, Check, Error, ErrorKind, Result, SandboxId, SandboxInfo, Spec};
+
+use crate::registry::{self, Backend, Registry};
+use crate::{Registration, Sandbox};
+
+/// The way to all providers and their sandboxes. Clones are cheap and share everything.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) registry: Arc<Registry>,
+}
+
+/// The settings of a [`Client`].
+pub struct ClientBuilder {
+    home: Option<PathBuf>,
+    entries: Vec<Registration>,
+}
+
+impl ClientBuilder {
+    /// Sets where state is kept, in place of `PINFOLD_HOME` or the XDG data directory.
+    pub fn home(self, home: impl Into<PathBuf>) -> Self {
+        Self { home: Some(home.into()), ..self }
+    }
+
+    /// Adds a provider.
+    pub fn register(mut self, registration: Registration) -> Self {
+        self.entries.push(registration);
+        self
+    }
+
+    /// Makes the client. No provider is touched until it is used.
+    pub fn build(self) -> Result<Client> {
+        let variable =
+            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let data = || {
+            variable("XDG_DATA_HOME")
+                .filter(|dir| dir.is_absolute())
+                .or_else(|| Some(env::home_dir()?.join(".local/share")))
+        };
+        let home = self
+            .home
+            .or_else(|| variable("PINFOLD_HOME"))
+            .or_else(|| Some(data()?.join("pinfold")));
+        let home = home.and_then(|home| std::path::absolute(home).ok()).ok_or_else(|| {
+            Error::new(ErrorKind::Unavailable, "there is no directory to keep state in")
+                .with_hint("set PINFOLD_HOME")
+        })?;
+        Ok(Client { registry: Arc::new(Registry { home, entries: self.entries }) })
+    }
+}
+
+impl Client {
+    /// A client with the built-in providers and the default home.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from the defaults of [`Client::new`].
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder { home: None, entries: registry::built_in() }
+    }
+
+    /// Where its state is kept.
+    pub fn home(&self) -> &Path {
+        &self.registry.home
+    }
+
+    /// The names of its providers. The first is the default.
+    pub fn providers(&self) -> impl Iterator<Item = &'static str> {
+        self.registry.names()
+    }
+
+    /// What a provider can do for this user on this machine.
+    pub fn capabilities(&self, provider: &str) -> Result<Capabilities> {
+        Ok(self.registry.open(provider)?.provider.capabilities().clone())
+    }
+
+    /// Finds out by trying whether a provider works here.
+    pub async fn check(&self, provider: &str) -> Result<Vec<Check>> {
+        Ok(self.registry.open(provider)?.provider.check().await)
+    }
+
+    /// Creates a sandbox, and returns once it is ready for commands.
+    pub async fn create(&self, mut spec: Spec) -> Result<Sandbox> {
+        // Neither is part of what must match when a create is repeated.
+        let (id, provider) =
+            (spec.id.take().unwrap_or_else(SandboxId::random), spec.provider.take());
+        let backend = self
+            .registry
+            .open(provider.as_deref().or(self.providers().next()).unwrap_or_default())?;
+        self.registry.admit(&backend, &spec)?;
+        let created = backend.provider.create(&id, &spec).await?;
+        Ok(Sandbox::new(self.clone(), backend, id, Some(created)))
+    }
+
+    /// Finds a sandbox by its id or name. The handle does not own it.
+    pub async fn get(&self, reference: &str) -> Result<Sandbox> {
+        self.find(reference).await?.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, format!("there is no sandbox `{reference}`"))
+                .with_hint("`pinfold ls` lists them")
+        })
+    }
+
+    /// Like [`Client::get`], but a missing sandbox is no error.
+    pub async fn find(&self, reference: &str) -> Result<Option<Sandbox>> {
+        let reference = reference.parse()?;
+        for backend in self.backends() {
+            let backend = backend?;
+            if let Some(id) = backend.provider.resolve(&reference).await? {
+                return Ok(Some(Sandbox::new(self.clone(), backend, id, None)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Describes every sandbox, oldest first.
+    pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        let mut sandboxes = Vec::new();
+        for backend in self.backends() {
+            sandboxes.extend(backend?.provider.list().await?);
+        }
+        sandboxes.sort_by(|a, b| (a.created_ms, &a.id).cmp(&(b.created_ms, &b.id)));
+        Ok(sandboxes)
+    }
+
+    fn backends(&self) -> impl Iterator<Item = Result<Backend>> {
+        self.providers().map(|name| self.registry.open(name))
+    }
+}

@@ -1,0 +1,75 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use pinfold_core::{Error, Lifetime, Result, Spec};
+use tokio::sync::{Mutex, Notify, mpsc};
+use tokio::task::JoinHandle;
+
+use crate::{Client, Sandbox};
+
+/// Sandboxes of one spec, started ahead of time. Each is handed out once and never reused.
+///
+/// Dropping the pool ends those that are still waiting.
+pub struct Pool {
+    client: Client,
+    spec: Spec,
+    ready: Mutex<mpsc::Receiver<Sandbox>>,
+    refill: JoinHandle<()>,
+    /// Wakes the refill after it has failed.
+    retry: Arc<Notify>,
+}
+
+impl Pool {
+    /// Starts `size` sandboxes, and returns once all are ready.
+    pub async fn new(client: &Client, spec: Spec, size: usize) -> Result<Self> {
+        if size == 0 || spec.id.is_some() || spec.name.is_some() || spec.lifetime != Lifetime::Tied
+        {
+            return Err(Error::invalid(
+                "a pool needs a size of 1 or more, and a tied spec with no id or name",
+            ));
+        }
+        let (sender, ready) = mpsc::channel(size);
+        while let Ok(slot) = sender.try_reserve() {
+            slot.send(client.create(spec.clone()).await?);
+        }
+        let retry = Arc::new(Notify::new());
+        let refill = tokio::spawn({
+            let (client, spec, retry) = (client.clone(), spec.clone(), retry.clone());
+            async move {
+                while let Ok(slot) = sender.reserve().await {
+                    // The taker's first command is on its way, and a start would compete with it.
+                    if sender.capacity() < size / 2 {
+                        tokio::time::sleep(Duration::from_millis(2)).await;
+                    }
+                    match client.create(spec.clone()).await {
+                        Ok(sandbox) => slot.send(sandbox),
+                        // A taker that finds the pool empty meets the same error, and reports it.
+                        Err(_) => retry.notified().await,
+                    }
+                }
+            }
+        });
+        Ok(Self { client: client.clone(), spec, ready: Mutex::new(ready), refill, retry })
+    }
+
+    /// A sandbox that nothing has run in. If none is waiting, this starts one.
+    pub async fn take(&self) -> Result<Sandbox> {
+        self.retry.notify_waiters();
+        let waiting = self.ready.lock().await.try_recv();
+        match waiting {
+            Ok(sandbox) => Ok(sandbox),
+            Err(_) => self.client.create(self.spec.clone()).await,
+        }
+    }
+
+    /// How many sandboxes are waiting.
+    pub async fn ready(&self) -> usize {
+        self.ready.lock().await.len()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.refill.abort();
+    }
+}

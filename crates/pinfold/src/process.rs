@@ -1,0 +1,160 @@
+use std::ffi::OsString;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::TryStreamExt;
+use futures_util::future::{Either, select};
+use pinfold_core::{
+    Attachment, Bytes, CommandId, Control, Error, ErrorKind, Event, Exit, Feature, Input, Outcome,
+    Result, TerminalSize,
+};
+
+use crate::sandbox::Shared;
+use crate::{Collector, Output, hints};
+
+/// A command, and one reader's place in its log.
+///
+/// While this exists and is not read, the command may be held up once its output fills the
+/// buffers. Drop it to let the command run on alone.
+pub struct Process {
+    handle: ProcessHandle,
+    attachment: Attachment,
+    offset: u64,
+    exit: Option<Exit>,
+    program: Option<OsString>,
+}
+
+/// The means to signal, resize or kill a command from anywhere.
+#[derive(Clone)]
+pub struct ProcessHandle {
+    pub(crate) sandbox: Arc<Shared>,
+    pub(crate) id: CommandId,
+}
+
+impl ProcessHandle {
+    /// Sends a signal, by its Linux number, to the leader's process group.
+    pub async fn signal(&self, signal: u8) -> Result<()> {
+        self.sandbox.require([Feature::Signal])?;
+        self.control(Control::Signal(signal)).await
+    }
+
+    /// Ends its whole tree, even after the leader has exited, and returns once that is gone.
+    pub async fn kill(&self) -> Result<()> {
+        self.control(Control::Kill).await
+    }
+
+    /// Resizes its terminal.
+    pub async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.sandbox.require([Feature::Terminal])?;
+        self.control(Control::Resize(size)).await
+    }
+
+    async fn control(&self, control: Control) -> Result<()> {
+        self.sandbox.connection().await?.control(&self.id, control).await
+    }
+}
+
+impl Process {
+    pub(crate) fn new(
+        handle: ProcessHandle,
+        attachment: Attachment,
+        offset: u64,
+        program: Option<OsString>,
+    ) -> Self {
+        Self { handle, attachment, offset, exit: None, program }
+    }
+
+    /// The command's id.
+    pub fn id(&self) -> &CommandId {
+        &self.handle.id
+    }
+
+    /// The means to signal, resize or kill it.
+    pub fn handle(&self) -> &ProcessHandle {
+        &self.handle
+    }
+
+    /// Whether its program ran. If not, its outcome says why.
+    pub fn started(&self) -> bool {
+        self.attachment.started
+    }
+
+    /// How far this reader has come: the offset from which to attach again.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// Takes its standard input, if that is open.
+    pub fn take_input(&mut self) -> Option<Box<dyn Input>> {
+        self.attachment.input.take()
+    }
+
+    /// The next event. Once the command has ended, that is [`Event::Ended`] every time.
+    pub async fn next(&mut self) -> Result<Event> {
+        loop {
+            if let Some(exit) = &mut self.exit {
+                if let (Outcome::FailedToStart(error), Some(program)) =
+                    (&mut exit.outcome, self.program.take())
+                {
+                    *error = hints::for_missing_program(
+                        error.clone(),
+                        program.as_ref(),
+                        &self.handle.sandbox,
+                    )
+                    .await;
+                }
+                return Ok(Event::Ended(exit.clone()));
+            }
+            let broken =
+                || Error::new(ErrorKind::Disconnected, "the command's log ended before it did");
+            let event = self.attachment.events.try_next().await?.ok_or_else(broken)?;
+            let len = match &event {
+                Event::Output(_, bytes) => bytes.len() as u64,
+                Event::Gap(len) => *len,
+                Event::Ended(exit) => {
+                    self.exit = Some(exit.clone());
+                    continue;
+                }
+            };
+            self.offset = self.offset.saturating_add(len);
+            return Ok(event);
+        }
+    }
+
+    /// Waits for its end, and discards its output.
+    pub async fn wait(&mut self) -> Result<Exit> {
+        loop {
+            if let Event::Ended(exit) = self.next().await? {
+                return Ok(exit);
+            }
+        }
+    }
+
+    /// Closes its input, unless that was taken, and collects the rest of its output.
+    pub async fn output(self) -> Result<Output> {
+        self.communicate(Bytes::new()).await
+    }
+
+    pub(crate) async fn communicate(mut self, bytes: Bytes) -> Result<Output> {
+        let input = self.take_input();
+        let feeding = async {
+            let Some(mut input) = input else { return Ok(()) };
+            input.write(bytes).await?;
+            input.close().await
+        };
+        let collecting = async {
+            let mut collector = Collector::default();
+            loop {
+                if let Some(output) = collector.take(self.next().await?) {
+                    return Ok(output);
+                }
+            }
+        };
+        match select(pin!(collecting), pin!(feeding)).await {
+            Either::Left((output, _)) => output,
+            Either::Right((Ok(()), collecting)) => collecting.await,
+            // Part of its input is lost, so whatever it went on to compute would be wrong.
+            Either::Right((Err(error), _)) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,195 @@
+use std::fmt;
+use std::sync::Arc;
+
+use pinfold_core::{
+    Bytes, Capabilities, Command, CommandId, CommandInfo, Connection, Created, Feature, Lease,
+    Remains, Result, SandboxId, SandboxInfo, Spec, Stats,
+};
+use tokio::sync::OnceCell;
+
+use crate::registry::Backend;
+use crate::{Client, Output, Process, ProcessHandle};
+
+/// A sandbox. If it is tied, the handle that created it owns it, and dropping that ends it.
+///
+/// Every method takes `&self`, so share it between tasks in an `Arc`.
+pub struct Sandbox {
+    pub(crate) shared: Arc<Shared>,
+    lease: Option<Box<dyn Lease>>,
+}
+
+/// What a sandbox's processes need of it, without keeping it alive.
+pub(crate) struct Shared {
+    client: Client,
+    pub(crate) backend: Backend,
+    pub(crate) id: SandboxId,
+    connection: OnceCell<Arc<dyn Connection>>,
+}
+
+impl Shared {
+    pub(crate) fn require(&self, features: impl IntoIterator<Item = Feature>) -> Result<()> {
+        self.client.registry.require(&self.backend, features)
+    }
+
+    pub(crate) async fn connection(&self) -> Result<&dyn Connection> {
+        Ok(&**self.connection.get_or_try_init(|| self.backend.provider.connect(&self.id)).await?)
+    }
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sandbox")
+            .field("id", self.id())
+            .field("provider", &self.provider())
+            .finish()
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn new(
+        client: Client,
+        backend: Backend,
+        id: SandboxId,
+        created: Option<Created>,
+    ) -> Self {
+        let (connection, lease) =
+            created.map(|created| (created.connection, created.lease)).unzip();
+        let connection = OnceCell::new_with(connection);
+        Self {
+            shared: Arc::new(Shared { client, backend, id, connection }),
+            lease: lease.flatten(),
+        }
+    }
+
+    /// Creates a sandbox with a default [`Client`].
+    pub async fn create(spec: Spec) -> Result<Self> {
+        Client::new()?.create(spec).await
+    }
+
+    /// Its id.
+    pub fn id(&self) -> &SandboxId {
+        &self.shared.id
+    }
+
+    /// The name of its provider.
+    pub fn provider(&self) -> &'static str {
+        self.shared.backend.name
+    }
+
+    /// What its provider can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        self.shared.backend.provider.capabilities()
+    }
+
+    /// Runs a command to its end. Dropping the future kills the command.
+    ///
+    /// An error means that pinfold failed. However the command ended, that is in the [`Output`].
+    pub async fn exec(&self, command: impl Into<Command>) -> Result<Output> {
+        self.run(command.into(), Bytes::new()).await
+    }
+
+    /// Like [`Sandbox::exec`], with `input` as the command's standard input.
+    pub async fn exec_with_input(
+        &self,
+        command: impl Into<Command>,
+        input: impl Into<Bytes>,
+    ) -> Result<Output> {
+        self.run(command.into().stdin(), input.into()).await
+    }
+
+    async fn run(&self, mut command: Command, input: Bytes) -> Result<Output> {
+        let id = command.id.get_or_insert_with(CommandId::random).clone();
+        let mut guard = KillOnDrop(Some(self.process(id)));
+        let output = async { self.spawn(command).await?.communicate(input).await }.await;
+        guard.0 = None;
+        output
+    }
+
+    /// Starts a command. It runs on if the [`Process`] is dropped, and can be attached to later.
+    pub async fn spawn(&self, command: impl Into<Command>) -> Result<Process> {
+        let mut command = command.into();
+        command.validate()?;
+        self.shared.require(command.demands())?;
+        let id = command.id.take().unwrap_or_else(CommandId::random);
+        let attachment = self.shared.connection().await?.spawn(&id, &command).await?;
+        Ok(Process::new(self.process(id), attachment, 0, command.argv.into_iter().next()))
+    }
+
+    /// Follows a command's log from `offset`, whether it is still running or not.
+    pub async fn attach(&self, id: &CommandId, offset: u64) -> Result<Process> {
+        self.shared.require([Feature::Attach])?;
+        let attachment = self.shared.connection().await?.attach(id, offset).await?;
+        Ok(Process::new(self.process(id.clone()), attachment, offset, None))
+    }
+
+    /// A handle to signal or kill the command `id`.
+    pub fn process(&self, id: CommandId) -> ProcessHandle {
+        ProcessHandle { sandbox: self.shared.clone(), id }
+    }
+
+    /// The commands that it remembers, oldest first.
+    pub async fn commands(&self) -> Result<Vec<CommandInfo>> {
+        self.shared.connection().await?.commands().await
+    }
+
+    /// Its state, limits and spec.
+    pub async fn inspect(&self) -> Result<SandboxInfo> {
+        self.shared.backend.provider.inspect(self.id()).await
+    }
+
+    /// What its workload is using.
+    pub async fn stats(&self) -> Result<Stats> {
+        self.shared.backend.provider.stats(self.id()).await
+    }
+
+    /// Freezes its processes and the clocks of their timeouts.
+    pub async fn pause(&self) -> Result<()> {
+        self.shared.require([Feature::Pause])?;
+        self.shared.backend.provider.pause(self.id()).await
+    }
+
+    /// Lets it run again after a pause.
+    pub async fn resume(&self) -> Result<()> {
+        self.shared.require([Feature::Pause])?;
+        self.shared.backend.provider.resume(self.id()).await
+    }
+
+    /// Kills its processes and keeps its files. It must be detached.
+    pub async fn stop(&self) -> Result<()> {
+        self.shared.require([Feature::Stop])?;
+        self.shared.backend.provider.stop(self.id()).await
+    }
+
+    /// Starts it again on its files, detached, after it was stopped or lost.
+    pub async fn start(&self) -> Result<()> {
+        self.shared.require([Feature::Stop])?;
+        // The machine may offer less than it did when the sandbox was made.
+        self.shared.client.registry.admit(&self.shared.backend, &self.inspect().await?.spec)?;
+        self.shared.backend.provider.start(self.id()).await
+    }
+
+    /// Removes it, from any state, and returns once nothing of it is left.
+    pub async fn destroy(&self) -> Result<()> {
+        self.shared.backend.provider.destroy(self.id()).await
+    }
+
+    /// Lets go of it. If this handle owns it, that returns once none of its code can run, and
+    /// leaves the clean-up to finish by itself. Otherwise it lives on.
+    pub async fn release(self) -> Result<Remains> {
+        match self.lease {
+            Some(lease) => lease.release().await,
+            None => Ok(Remains::Kept),
+        }
+    }
+}
+
+struct KillOnDrop(Option<ProcessHandle>);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        if let (Some(process), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(async move { process.kill().await });
+        }
+    }
+}
