@@ -1,0 +1,109 @@
+//! One command in a fresh sandbox.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use pinfold::{Pool, Sandbox};
+
+use crate::Result;
+use crate::bed::{Bed, finish, unique_name};
+use crate::race::{Race, heading, percentile, target, timed};
+
+const ROUNDS: usize = 200;
+const REST: Duration = Duration::from_millis(20);
+
+pub(crate) fn cold(bed: &Bed) -> Result {
+    let bundle = bed.bundle(&["/bin/true"])?;
+    let oci =
+        |runtime| finish(&mut bed.tool(runtime, &["run", "--bundle", &bundle, &unique_name()]));
+    let [_, pinfold, _, bwrap, kern, crun, _] =
+        Race::new("One command in a fresh sandbox, cold, as root")
+            .with("no sandbox", || finish(&mut Command::new("/bin/true")))
+            .with("pinfold run", || finish(&mut bed.pinfold_run()))
+            .with("pinfold run, host image", || {
+                finish(&mut bed.tool("pinfold", &["run", "--", "/bin/true"]))
+            })
+            .with("bubblewrap", || finish(&mut bed.bwrap_run()))
+            .with("kern", || finish(&mut bed.kern_run()))
+            .with("crun", || oci("crun"))
+            .with("runc", || oci("runc"))
+            .run(ROUNDS, REST)?;
+    target("against kern", kern / pinfold, 2.0);
+    target("against crun", crun / pinfold, 3.0);
+    target("against bubblewrap", bwrap / pinfold, 1.0);
+    Ok(())
+}
+
+pub(crate) fn cold_as_user(bed: &Bed) -> Result {
+    let [pinfold, kern, _] = Race::new("One command in a fresh sandbox, cold, as an ordinary user")
+        .with("pinfold run", || finish(&mut bed.pinfold_run()))
+        .with("kern", || finish(&mut bed.kern_run()))
+        .with("bubblewrap", || finish(&mut bed.bwrap_run()))
+        .run(ROUNDS, REST)?;
+    target("against kern", kern / pinfold, 1.5);
+    Ok(())
+}
+
+pub(crate) async fn run_true(sandbox: &Sandbox) -> Result {
+    let output = sandbox.exec(["/bin/true"]).await?;
+    if output.success() { Ok(()) } else { Err(format!("{output:?}").into()) }
+}
+
+pub(crate) fn warm(bed: &Bed) -> Result {
+    const SIZE: usize = 4;
+    let pool = bed.runtime.block_on(Pool::new(&bed.client, bed.spec(), SIZE))?;
+    let attempt = |from_pool: bool| {
+        bed.runtime.block_on(async {
+            let began = Instant::now();
+            let sandbox =
+                if from_pool { pool.take().await? } else { bed.client.create(bed.spec()).await? };
+            run_true(&sandbox).await?;
+            let took = began.elapsed();
+            sandbox.destroy().await?;
+            while pool.ready().await < SIZE {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            Ok(took)
+        })
+    };
+    let [warm, _, bwrap] = Race::new("Library: create and first command")
+        .with_own_clock("pinfold, warm pool", || attempt(true))
+        .with_own_clock("pinfold, cold", || attempt(false))
+        .with("bubblewrap", || finish(&mut bed.bwrap_run()))
+        .run(ROUNDS, REST)?;
+    target("warm, against bubblewrap", bwrap / warm, 3.0);
+    Ok(())
+}
+
+pub(crate) fn sustained(bed: &Bed) -> Result {
+    const RUNS: usize = 300;
+    let cores = std::thread::available_parallelism()?.get();
+    let rate = |command: fn(&Bed) -> Command| -> Result<f64> {
+        let took = timed(|| {
+            std::thread::scope(|scope| {
+                let workers: Vec<_> = (0..cores)
+                    .map(|_| scope.spawn(|| (0..RUNS).try_for_each(|_| finish(&mut command(bed)))))
+                    .collect();
+                workers
+                    .into_iter()
+                    .try_for_each(|worker| worker.join().map_err(|_| "a worker panicked")?)
+            })?;
+            bed.await_clean_up()
+        })?;
+        std::thread::sleep(Duration::from_secs(1));
+        Ok((cores * RUNS) as f64 / took.as_secs_f64())
+    };
+    heading(&format!("Sustained create, run and destroy on {cores} cores, clean-up included"));
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for _ in 0..5 {
+        ours.push(rate(Bed::pinfold_run)?);
+        theirs.push(rate(Bed::kern_run)?);
+    }
+    let [pinfold, kern] = [("pinfold run", ours), ("kern", theirs)].map(|(name, mut rates)| {
+        let median = percentile(&mut rates, 50);
+        println!("  {name:34} median {median:9.0} /s   worst {:7.0} /s", rates[0]);
+        median
+    });
+    target("against kern", pinfold / kern, 2.0);
+    Ok(())
+}
