@@ -32,12 +32,12 @@ pub(crate) fn begin(channel: UnixStream, plan: &Plan) -> ! {
         Ids::Root => Ok(()),
         _ => start_again_read_only(&channel, plan),
     });
-    exit(build_and_serve(channel, prepared))
+    exit(build_and_serve(&channel, prepared))
 }
 
 /// Runs after [`start_again_read_only`].
-pub(crate) fn run(channel: UnixStream) -> i32 {
-    build_and_serve(channel, Ok(()))
+pub(crate) fn run(channel: UnixStream) -> ! {
+    exit(build_and_serve(&channel, Ok(())))
 }
 
 /// Executes the launcher again, through a read-only mount.
@@ -52,14 +52,15 @@ fn start_again_read_only(channel: &UnixStream, plan: &Plan) -> io::Result<()> {
     Err(sys::execute(launcher.as_fd(), INIT_NAME))
 }
 
-fn build_and_serve(channel: UnixStream, prepared: io::Result<()>) -> i32 {
+/// The warden kills us as soon as `channel` closes, so that must not happen before we exit.
+fn build_and_serve(channel: &UnixStream, prepared: io::Result<()>) -> i32 {
     let network = Network::begin();
     let _ = thread::set_name(INIT_NAME);
-    let Ok((files, mut fds)) = handoff::receive::<Files>(&channel) else { return FAILED };
+    let Ok((files, mut fds)) = handoff::receive::<Files>(channel) else { return FAILED };
     let Ok(mut host) = fds.take::<UnixStream>() else { return FAILED };
     let built = prepared
         .context("cannot use the new user namespace")
-        .and_then(|()| build(files, fds, &channel, &host, network));
+        .and_then(|()| build(files, fds, channel, &host, network));
     match built {
         Ok(config) => {
             // A detached sandbox lives on even if its creator is no longer there to hear this.

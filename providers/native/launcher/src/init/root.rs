@@ -9,7 +9,7 @@ use pinfold_guest::GuardedDisk;
 use pinfold_native_plan::{Cgroups, Ids, Keep, Plan};
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
-use rustix::process;
+use rustix::{process, stdio};
 
 use super::mounts::{self, INERT, READ_ONLY, attach, bind_read_only, clone_tree, new_filesystem};
 use crate::handoff::Descriptors;
@@ -255,6 +255,11 @@ impl Root {
             process::pivot_root(".", ".")?;
             mount::unmount(".", UnmountFlags::DETACH)?;
             process::chdir("/")?;
+            // Ours are the host's, and a command without input inherits the first.
+            let null = fs::open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+            [stdio::dup2_stdin, stdio::dup2_stdout, stdio::dup2_stderr]
+                .iter()
+                .try_for_each(|replace| replace(&null))?;
             Ok(settings)
         };
         let settings = enter().context("cannot enter the sandbox's root filesystem")?;
