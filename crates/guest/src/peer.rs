@@ -68,7 +68,7 @@ impl Peer {
             let bytes = std::mem::replace(&mut self.partial, vec![0; Header::LEN]);
             match std::mem::replace(&mut self.expecting, Expecting::Header) {
                 Expecting::Hello => {
-                    drop(Hello::decode(bytes[..].try_into().map_err(io::Error::other)?)?)
+                    Hello::decode(bytes[..].try_into().map_err(io::Error::other)?)?;
                 }
                 Expecting::Header => {
                     let header = Header::decode(bytes[..].try_into().map_err(io::Error::other)?)?;
