@@ -45,7 +45,7 @@ pub(crate) fn spawn(
     workload: &Workload,
     number: u64,
     work: Work<'_>,
-    stdio: Stdio,
+    stdio: &Stdio,
     mut report: UnixStream,
 ) -> io::Result<i32> {
     let birthplace = workload.cgroup.as_ref().and_then(|cgroup| cgroup.birthplace());
@@ -53,7 +53,7 @@ pub(crate) fn spawn(
         return Ok(child.as_raw_pid());
     }
     let has_input = !matches!(stdio, Stdio::Pipes { stdin: None, .. });
-    let result = leave_guest(workload, number, &stdio, &report)
+    let result = leave_guest(workload, number, stdio, &report)
         .context("cannot set the process up")
         .and_then(|()| perform(workload, work, has_input, &report));
     let Err(error) = result else { sys::exit(0) };
@@ -119,7 +119,7 @@ fn perform(
     let account = Account::resolve(user, open_without_waiting)?;
     let workdir = workload.workdir.as_deref().unwrap_or(&account.home);
     // Docker too makes a missing working directory, and enters it before it drops root.
-    let entered = std::env::set_current_dir(workdir).or_else(|_| make_workdir(workdir, &account));
+    let entered = std::env::set_current_dir(workdir).or_else(|_| make_workdir(workdir, workload));
     assume(&account, has_input)?;
 
     let own = command.and_then(|command| command.workdir.as_deref()).map(Path::new);
@@ -153,10 +153,11 @@ fn open_without_waiting(path: &str) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-fn make_workdir(workdir: &Path, account: &Account) -> io::Result<()> {
-    if !workdir.exists() {
+fn make_workdir(workdir: &Path, workload: &Workload) -> io::Result<()> {
+    if workload.workdir.is_some() && !workdir.exists() {
+        let owner = Account::resolve(workload.user.as_deref(), open_without_waiting)?;
         fs::create_dir_all(workdir)?;
-        chown(workdir, Some(account.uid), Some(account.gid))?;
+        chown(workdir, Some(owner.uid), Some(owner.gid))?;
     }
     std::env::set_current_dir(workdir)
 }

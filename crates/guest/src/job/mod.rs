@@ -6,7 +6,7 @@ mod readers;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use rustix::process::WaitStatus;
 use self::log::Log;
 use self::pipes::{Ends, Feed, Source};
 use self::readers::{News, Readers};
-use crate::child::{self, Work};
+use crate::child::{self, Stdio, Work};
 use crate::peer::{Address, Peers};
 use crate::server::Token;
 use crate::sweep::sweep;
@@ -72,6 +72,8 @@ pub(crate) struct Job {
     report: Option<UnixStream>,
     input: Option<Feed>,
     outputs: Vec<Source>,
+    /// The child's end of its terminal. A leader that closes its own copies is not hung up on.
+    terminal: Option<OwnedFd>,
     log: Log,
     readers: Readers,
     began: Duration,
@@ -117,6 +119,7 @@ impl Job {
             report: None,
             input: None,
             outputs: Vec::new(),
+            terminal: None,
             log: Log::new(),
             readers: Readers::default(),
             began: start.now,
@@ -143,7 +146,7 @@ impl Job {
     fn fork(&mut self, start: &Start<'_>, ends: Ends, work: Work<'_>) -> io::Result<()> {
         let (report, childs_report) = UnixStream::pair()?;
         report.set_nonblocking(true)?;
-        let watch = |fd: &dyn std::os::fd::AsFd, port, interest| {
+        let watch = |fd: &dyn AsFd, port, interest| {
             let token = Token::Job(self.number, port).into();
             epoll::add(start.epoll, fd.as_fd(), token, interest | EventFlags::ET)
         };
@@ -153,7 +156,10 @@ impl Job {
             watch(&source.fd, Port::Output(source.channel), EventFlags::IN)?;
         }
         self.leader =
-            Some(child::spawn(start.workload, self.number, work, ends.child, childs_report)?);
+            Some(child::spawn(start.workload, self.number, work, &ends.child, childs_report)?);
+        if let Stdio::Terminal(terminal) = ends.child {
+            self.terminal = Some(terminal);
+        }
         (self.report, self.input, self.outputs) = (Some(report), ends.input, ends.outputs);
         Ok(())
     }
@@ -236,10 +242,15 @@ impl Job {
         if port == Port::Report {
             self.read_report();
         }
-        for source in self.outputs.iter_mut().filter(|source| port == Port::Output(source.channel))
+        if let Some(at) =
+            self.outputs.iter().position(|source| port == Port::Output(source.channel))
         {
-            source.hung_up |= flags.contains(EventFlags::HUP);
-            source.ready = true;
+            self.outputs[at].hung_up |= flags.contains(EventFlags::HUP);
+            // Reading in the order of the events keeps the order of writes to the two channels
+            // wherever that can be known.
+            if !std::mem::replace(&mut self.outputs[at].ready, true) {
+                self.outputs[at..].rotate_left(1);
+            }
         }
     }
 
@@ -263,7 +274,7 @@ impl Job {
         oom_kills: impl Fn() -> u64,
     ) {
         self.read_report();
-        (self.leader, self.report) = (None, None);
+        (self.leader, self.report, self.terminal) = (None, None, None);
         let outcome = match (status.exit_status(), status.terminating_signal()) {
             // 137 is how a shell passes on that its child was killed.
             (Some(137), _) | (_, Some(libc::SIGKILL)) if oom_kills() > self.oom_kills_before => {
@@ -322,6 +333,10 @@ impl Job {
                 room -= source.read(&mut self.log, room.min(pinfold_wire::MAX_DATA));
                 retry = retry.or((source.ready || room == 0).then_some(now));
             }
+        }
+        if room == 0 && self.outputs.first().is_some_and(|first| first.ready) {
+            // Or a flood on one channel would take all the room for ever.
+            self.outputs.rotate_left(1);
         }
         if self.exit.is_none()
             && self.leader.is_none()

@@ -12,9 +12,12 @@ use rustix::mount::MountAttrFlags;
 
 /// Undoes what the caller ignored, as `nohup` does, which every command would inherit.
 pub(crate) fn reset_signals() {
-    for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action runs none of our code. Signals that have no action fail.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    // The C library's wrapper would leave out the two that its own `posix_spawn` ignores.
+    let default_action = [0u64; 4];
+    for signal in 1..=64 {
+        // SAFETY: all zeroes is the kernel's `sigaction` for the default, which runs none of our
+        // code. Signals whose action is fixed fail.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0, 8) };
     }
 }
 

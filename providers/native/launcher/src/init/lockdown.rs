@@ -70,7 +70,7 @@ pub(super) fn take_identity(ids: &Ids, warden: &UnixStream) -> io::Result<()> {
     }
 }
 
-/// `settings` is a writable view of the sandbox's `/proc`.
+/// `settings` is a writable view of the sandbox's `/proc/sys`.
 pub(super) fn lock(settings: OwnedFd, writes_to_host: bool) -> io::Result<Locked> {
     let set = |path: &str, value: &[u8]| {
         rustix::io::write(
@@ -79,9 +79,9 @@ pub(super) fn lock(settings: OwnedFd, writes_to_host: bool) -> io::Result<Locked
         )
     };
     // Seccomp refuses them too.
-    set("sys/user/max_user_namespaces", b"0")?;
+    set("user/max_user_namespaces", b"0")?;
     // As under Docker, any user may listen on any port.
-    set("sys/net/ipv4/ip_unprivileged_port_start", b"0")?;
+    set("net/ipv4/ip_unprivileged_port_start", b"0")?;
     drop(settings);
     limit_resources()?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;

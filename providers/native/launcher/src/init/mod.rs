@@ -1,9 +1,11 @@
 //! The half of the launcher that becomes PID 1: it builds the sandbox, then turns into the guest.
 
+mod layers;
 mod lockdown;
 pub(crate) mod mounts;
 mod network;
-pub(crate) mod root;
+mod root;
+pub(crate) mod system;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -17,8 +19,9 @@ use pinfold_wire::record;
 use rustix::mount::MountAttrFlags;
 use rustix::thread::{self, CpuSet};
 
+use self::layers::Layers;
 use self::network::Network;
-use self::root::{Root, Sources};
+use self::root::{Entered, Root};
 use crate::handoff::{self, Descriptors, Files, Limits};
 use crate::warden::cgroup;
 use crate::{INIT_NAME, sys};
@@ -85,10 +88,10 @@ fn build(
     let Files { plan, scaffold } = files;
     rustix::system::sethostname(HOSTNAME.as_bytes())
         .context("cannot use the new user namespace")?;
-    let sources = Sources::open(&plan, &scaffold, fds)?;
+    let layers = Layers::open(&plan, &scaffold, fds)?;
     lockdown::take_identity(&plan.site.ids, channel)
         .context("cannot take the sandbox's user id")?;
-    let root = Root::assemble(&plan, sources)?;
+    let root = Root::begin(&plan, layers)?;
 
     let limits = || -> io::Result<_> {
         let (Limits, mut fds) = handoff::receive(channel)?;
@@ -102,7 +105,7 @@ fn build(
         ))
     };
     let (listener, cgroup) = limits().context("the sandbox's warden has died")?;
-    let (disks, settings) = root.enter(&plan)?;
+    let Entered { disks, settings } = root.enter()?;
     network.join().context("cannot create a network namespace")?;
 
     let writes_to_host = plan.mounts.iter().any(|mount| mount.mode == MountMode::ReadWrite);

@@ -16,7 +16,6 @@ pub(super) const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
-const OVERLAYFS_MAGIC: fs::FsWord = 0x794c_7630;
 const DEVPTS_MAGIC: fs::FsWord = 0x1cd1;
 
 /// A copy of the mount at `path`, and with `recursive` of those below it.
@@ -72,15 +71,25 @@ pub(super) fn attach(tree: impl AsFd, dir: impl AsFd, path: &str) -> io::Result<
     Ok(mount::move_mount(tree, "", dir, path, flags)?)
 }
 
-/// Shows `source` at `path` under `dir`, read-only.
-pub(super) fn bind_read_only(
-    source: impl AsRef<Path>,
-    dir: impl AsFd,
-    path: &str,
-) -> io::Result<()> {
-    let tree = clone_tree(source.as_ref(), true)?;
-    restrict_mounts(tree.as_fd(), READ_ONLY, None)?;
-    attach(tree, dir, path)
+/// Shows `source`, with the mounts below it, at `target`. Where paths are safe to use, this takes
+/// half the time of a copy and an [`attach`].
+pub(super) fn bind(source: impl AsRef<Path>, target: &str) -> io::Result<()> {
+    Ok(mount::mount_bind_recursive(source.as_ref(), target)?)
+}
+
+pub(super) fn bind_read_only(source: impl AsRef<Path>, target: &str) -> io::Result<()> {
+    bind(source, target)?;
+    restrict_mounts(open_place(target)?.as_fd(), READ_ONLY, None)
+}
+
+pub(super) fn open_place(path: &str) -> io::Result<OwnedFd> {
+    Ok(fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// A copy of the mount that `place` is in.
+pub(super) fn copy_of(place: &OwnedFd) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    Ok(mount::open_tree(place, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
 }
 
 /// Opens `path` as the sandbox would see it. The links on the way may be the workload's.
@@ -95,8 +104,13 @@ pub(super) fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedF
     }
 }
 
-/// Finds or makes the place for a mount at `path`.
-pub(super) fn mount_point(root: BorrowedFd<'_>, path: &Path, is_dir: bool) -> io::Result<OwnedFd> {
+/// Finds the place for a mount at `path`, or makes it if that is on one of the `private` devices.
+pub(super) fn mount_point(
+    root: BorrowedFd<'_>,
+    path: &Path,
+    is_dir: bool,
+    private: &[fs::Dev],
+) -> io::Result<OwnedFd> {
     let (mut place, mut walked) = (resolve(root, Path::new("/"))?, PathBuf::new());
     let mut names =
         path.components().filter(|part| matches!(part, Component::Normal(_))).peekable();
@@ -104,7 +118,7 @@ pub(super) fn mount_point(root: BorrowedFd<'_>, path: &Path, is_dir: bool) -> io
         walked.push(name);
         if matches!(resolve(root, &walked), Err(Errno::NOENT)) {
             // Anywhere but in a layer of our own, this would leave something on the host.
-            if fs::fstatfs(&place)?.f_type != OVERLAYFS_MAGIC {
+            if !private.contains(&fs::fstat(&place)?.st_dev) {
                 return Err(io::Error::new(
                     io::ErrorKind::NotFound,
                     "it is missing, and lies inside another mount",

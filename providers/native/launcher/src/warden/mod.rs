@@ -119,6 +119,9 @@ impl Warden {
         handoff::send(&self.init.channel, &files, &fds.collect::<Vec<_>>())
             .context("the sandbox died as it started")?;
 
+        // If the host runs out of memory, sandboxes go first.
+        let _ =
+            std::fs::write(format!("/proc/{}/oom_score_adj", self.init.pid.as_raw_pid()), "500");
         let mut fds = vec![self.claim.listen()?];
         if let Some(cgroups) = &plan.site.cgroups {
             fds.extend(cgroup::create(cgroups, plan)?);
@@ -192,7 +195,9 @@ impl Init {
             | libc::CLONE_NEWNS
             | libc::CLONE_NEWPID
             | libc::CLONE_NEWIPC
-            | libc::CLONE_NEWUTS;
+            | libc::CLONE_NEWUTS
+            // Otherwise each command makes one, rooted at the workload's cgroup.
+            | if plan.site.cgroups.is_none() { libc::CLONE_NEWCGROUP } else { 0 };
         match ids::fork(&plan.site.ids, namespaces, cgroup.as_ref().map(AsFd::as_fd))? {
             Some(pid) => Ok(Self { pid, channel }),
             None => init::begin(theirs, plan),

@@ -16,7 +16,7 @@ use pinfold_native_plan::{Cgroups, HOSTNAME, Ids, Plan};
 
 use super::ids::ROOT_BASE;
 use super::remove;
-use crate::init::root::{DEVICES, PROGRAM_DIRS};
+use crate::init::system::{BLANK, DEVICES, PROGRAM_DIRS};
 
 const PASSWD: &str = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/tmp:/bin/sh\n";
 const GROUP: &str = "root:x:0:\ntty:x:5:\nnogroup:x:65534:\n";
@@ -138,7 +138,7 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     fn system(&self, split_cgroups: bool) -> io::Result<()> {
-        let dirs = ["proc", "dev/pts", "dev/shm", "sys/devices/system/cpu", "sys/fs/cgroup"];
+        let dirs = ["proc", "dev/pts", "dev/shm", "sys/devices/system/cpu", "sys/fs/cgroup", BLANK];
         let controllers =
             ["sys/fs/cgroup/memory", "sys/fs/cgroup/cpu"].into_iter().filter(|_| split_cgroups);
         dirs.into_iter().chain(controllers).try_for_each(|dir| self.dir(dir, 0o755))?;
