@@ -86,10 +86,14 @@ pub(super) fn open_place(path: &str) -> io::Result<OwnedFd> {
     Ok(fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// A copy of the mount that `place` is in.
+/// A copy of the mounts at and below `place`.
 pub(super) fn copy_of(place: &OwnedFd) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    Ok(mount::open_tree(place, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
+    Ok(mount::open_tree(
+        place,
+        "",
+        flags | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE,
+    )?)
 }
 
 /// Opens `path` as the sandbox would see it. The links on the way may be the workload's.

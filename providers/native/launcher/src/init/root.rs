@@ -90,6 +90,9 @@ impl<'a> Root<'a> {
             mounts::mount_point(self.root.as_fd(), &mount.guest, is_dir, &self.private)?,
             "",
         )?;
+        if mount.mode == MountMode::ReadWrite {
+            self.pin_path_to_home(mount)?;
+        }
         self.hide_home(&mount.host, &mount.guest)?;
         match mount.mode {
             MountMode::ReadOnly => {}
@@ -107,6 +110,19 @@ impl<'a> Root<'a> {
     /// sandboxes' files and sockets, and a socket answers even through a read-only mount.
     fn hide_home(&self, host: &Path, guest: &Path) -> io::Result<()> {
         self.plan.site.home.strip_prefix(host).map_or(Ok(()), |rest| self.hide(&guest.join(rest)))
+    }
+
+    /// Makes a mount point, which cannot be renamed, of each directory on the way to the provider's
+    /// home. Or the workload could put a home of its own there, with a launcher for us to run.
+    fn pin_path_to_home(&self, mount: &Mount) -> io::Result<()> {
+        let way = self.plan.site.home.strip_prefix(&mount.host).ok().and_then(Path::parent);
+        let mut dir = mount.guest.clone();
+        for name in way.into_iter().flatten() {
+            dir.push(name);
+            let place = mounts::resolve(&self.root, &dir)?;
+            attach(mounts::copy_of(&place)?, place, "")?;
+        }
+        Ok(())
     }
 
     fn hide(&self, dir: &Path) -> io::Result<()> {
