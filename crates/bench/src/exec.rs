@@ -10,15 +10,22 @@ use crate::start::run_true;
 
 pub(crate) fn library(bed: &Bed) -> Result {
     let sandbox = bed.runtime.block_on(bed.client.create(bed.spec()))?;
-    for (title, rounds, rest) in
-        [("Library exec, 5 ms apart", 500, 5), ("Library exec, back to back", 2000, 0)]
-    {
+    let race = |title, rounds, in_a_row| -> Result {
         let [bare, pinfold] = Race::new(title)
-            .with("no sandbox", || finish(&mut Command::new("/bin/true")))
-            .with("pinfold", || bed.runtime.block_on(run_true(&sandbox)))
-            .run(rounds, Duration::from_millis(rest))?;
+            .with("no sandbox", || {
+                (0..in_a_row).try_for_each(|_| finish(&mut Command::new("/bin/true")))
+            })
+            .with("pinfold", || {
+                (0..in_a_row).try_for_each(|_| bed.runtime.block_on(run_true(&sandbox)))
+            })
+            .run(rounds, Duration::from_millis(5))?;
         target("against a bare spawn", bare / pinfold, 1.0 / 1.25);
-    }
+        Ok(())
+    };
+    race("Library exec", 500, 1)?;
+    race("Library exec, 20 in a row", 100, 20)?;
+    bed.runtime.block_on(sandbox.spawn(["/bin/sleep", "600"]))?;
+    race("Library exec, beside a background process", 500, 1)?;
     Ok(bed.runtime.block_on(sandbox.destroy())?)
 }
 

@@ -2,74 +2,144 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use pinfold_core::{Command, Context, Error, ErrorKind, Result};
-use pinfold_wire::{FileOp, encode};
+use pinfold_core::{Command, Context, Error, ErrorKind, Result, TerminalSize};
+use pinfold_wire::{FileOp, encode, record};
 use rustix::io::Errno;
-use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid};
+use rustix::process::{
+    self, DumpableBehavior, Gid, Pid, Resource, Rlimit, Signal, Uid, WaitOptions,
+};
 use rustix::stdio;
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
+use crate::pipes::{self, Ends, FarEnds};
 use crate::{Workload, files, program, sweep, sys};
 
 /// An error may quote the host's words; this keeps what the guest must remember small.
 const MAX_REPORT: usize = 8 << 10;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Work<'a> {
-    Command(&'a Command),
-    File(&'a FileOp),
+/// What any socket's buffer takes at once.
+const MAX_LATE_WORK: usize = 4 << 10;
+
+/// What a child is to do.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Work {
+    Command(Command),
+    File(FileOp),
 }
 
-/// The child's ends of its standard files.
-pub(crate) enum Stdio {
-    /// Without a pipe for input it keeps the guest's own, which is `/dev/null`.
-    Pipes {
-        stdin: Option<OwnedFd>,
-        stdout: OwnedFd,
-        stderr: OwnedFd,
-    },
-    Terminal(OwnedFd),
+impl Work {
+    pub(crate) fn command(&self) -> Option<&Command> {
+        match self {
+            Self::Command(command) => Some(command),
+            Self::File(_) => None,
+        }
+    }
+
+    pub(crate) fn terminal(&self) -> Option<TerminalSize> {
+        self.command()?.terminal
+    }
+
+    pub(crate) fn takes_input(&self) -> bool {
+        match self {
+            Self::Command(command) => command.stdin,
+            Self::File(op) => matches!(op, FileOp::Write(_) | FileOp::WriteTree(_)),
+        }
+    }
 }
 
-/// Starts `work` as job `number`, and returns its pid. Its error, if any, is written to `report`.
-///
-/// This is a real fork. A child that shared our memory would be faster, but the workload could stop
-/// it, or have it killed for memory, and the guest with it.
-pub(crate) fn spawn(
+/// A child of the guest, and the guest's ends of its files.
+pub(crate) struct Child {
+    pub(crate) pid: i32,
+    /// The job whose mark it carries.
+    pub(crate) number: u64,
+    /// Carries its error, if it has one, and closes when it executes a program or exits.
+    pub(crate) report: UnixStream,
+    pub(crate) ends: Ends,
+}
+
+impl Child {
+    /// Starts `work`. Without any, the child gets ready and waits for [`Child::assign`].
+    ///
+    /// This is a real fork. A child that shared our memory would be faster, but the workload could
+    /// stop it, or have it killed for memory, and the guest with it.
+    pub(crate) fn fork(workload: &Workload, number: u64, work: Option<&Work>) -> io::Result<Self> {
+        let input = work.is_none_or(Work::takes_input);
+        let (ends, far) = match work.and_then(Work::terminal) {
+            Some(size) => pipes::open_terminal(size, input)?,
+            None => pipes::open_pipes(input)?,
+        };
+        let (report, mut childs_report) = UnixStream::pair()?;
+        report.set_nonblocking(true)?;
+        let birthplace = workload.cgroup.as_ref().and_then(|cgroup| cgroup.birthplace());
+        if let Some(pid) = sys::fork(0, birthplace, workload.key)? {
+            return Ok(Self { pid: pid.as_raw_pid(), number, report, ends });
+        }
+        let Err(error) = live(workload, number, work, &far, &childs_report) else { sys::exit(0) };
+        let mut message = encode(&error);
+        if message.len() > MAX_REPORT {
+            message = encode(&Error::invalid("a name or path is too long"));
+        }
+        let _ = childs_report.write_all(&message);
+        sys::exit(1)
+    }
+
+    /// Gives `work` to a waiting child, if it suits. If not, the child is gone on return.
+    pub(crate) fn assign(mut self, work: &Work) -> Option<Self> {
+        let message = record::to_bytes(work);
+        if work.terminal().is_none()
+            && message.len() <= MAX_LATE_WORK
+            && self.report.write_all(&message).is_ok()
+        {
+            self.ends.input.take_if(|_| !work.takes_input());
+            return Some(self);
+        }
+        // Nothing of the workload's is running that could hold this up.
+        let _ = sys::kill(self.pid, libc::SIGKILL);
+        let _ = process::waitpid(Pid::from_raw(self.pid), WaitOptions::empty());
+        None
+    }
+}
+
+fn live(
     workload: &Workload,
     number: u64,
-    work: Work<'_>,
-    stdio: &Stdio,
-    mut report: UnixStream,
-) -> io::Result<i32> {
-    let birthplace = workload.cgroup.as_ref().and_then(|cgroup| cgroup.birthplace());
-    if let Some(child) = sys::fork(0, birthplace, workload.key)? {
-        return Ok(child.as_raw_pid());
+    work: Option<&Work>,
+    far: &FarEnds,
+    mut report: &UnixStream,
+) -> Result<()> {
+    const FAILURE: &str = "cannot set the process up";
+    leave_guest(workload, number, far, report).context(FAILURE)?;
+    // A child waits only while the sandbox has no process that could change these files.
+    let usual = Account::resolve(workload.user.as_deref(), open_without_waiting);
+    let work = match work {
+        Some(work) => work,
+        None => &record::read(&mut report).context(FAILURE)?,
+    };
+    // Otherwise it keeps the guest's own, which is `/dev/null`.
+    if let Some(stdin) =
+        far.stdin.as_ref().filter(|_| work.takes_input() || work.terminal().is_some())
+    {
+        stdio::dup2_stdin(stdin).context(FAILURE)?;
     }
-    let has_input = !matches!(stdio, Stdio::Pipes { stdin: None, .. });
-    let result = leave_guest(workload, number, stdio, &report)
-        .context("cannot set the process up")
-        .and_then(|()| perform(workload, work, has_input, &report));
-    let Err(error) = result else { sys::exit(0) };
-    let mut message = encode(&error);
-    if message.len() > MAX_REPORT {
-        message = encode(&Error::invalid("a name or path is too long"));
-    }
-    let _ = report.write_all(&message);
-    sys::exit(1)
+    work.terminal()
+        .map(|_| process::ioctl_tiocsctty(stdio::stdin()))
+        .transpose()
+        .context(FAILURE)?;
+    perform(workload, usual, work, report)
 }
 
 /// Gives up all that the workload lacks. No path of the workload's may be touched before this.
 fn leave_guest(
     workload: &Workload,
     number: u64,
-    stdio: &Stdio,
+    far: &FarEnds,
     report: &UnixStream,
 ) -> io::Result<()> {
     sweep::mark(number, workload.key)?;
@@ -85,17 +155,12 @@ fn leave_guest(
     }
     workload.cpus.iter().try_for_each(|cpus| thread::sched_setaffinity(None, cpus))?;
     process::setsid()?;
-    let (stdin, stdout, stderr) = match stdio {
-        Stdio::Pipes { stdin, stdout, stderr } => (stdin.as_ref(), stdout, stderr),
-        Stdio::Terminal(terminal) => {
-            process::ioctl_tiocsctty(terminal)?;
-            (Some(terminal), terminal, terminal)
-        }
-    };
-    stdin.map(stdio::dup2_stdin).transpose()?;
-    stdio::dup2_stdout(stdout)?;
-    stdio::dup2_stderr(stderr)?;
-    sys::close_all_but(&mut [report.as_raw_fd()])?;
+    stdio::dup2_stdout(&far.stdout)?;
+    stdio::dup2_stderr(&far.stderr)?;
+    sys::close_all_but(&mut [
+        report.as_raw_fd(),
+        far.stdin.as_ref().map_or(0, AsRawFd::as_raw_fd),
+    ])?;
     keep_capabilities(workload.capabilities)
 }
 
@@ -107,27 +172,26 @@ fn keep_capabilities(kept: CapabilitySet) -> io::Result<()> {
 
 fn perform(
     workload: &Workload,
-    work: Work<'_>,
-    has_input: bool,
+    usual: Result<Account>,
+    work: &Work,
     report: &UnixStream,
 ) -> Result<()> {
-    let command = match work {
-        Work::Command(command) => Some(command),
-        Work::File(_) => None,
+    let command = work.command();
+    let account = match command.and_then(|command| command.user.as_deref()) {
+        Some(user) => Account::resolve(Some(user), open_without_waiting)?,
+        None => usual.clone()?,
     };
-    let user = command.and_then(|command| command.user.as_deref()).or(workload.user.as_deref());
-    let account = Account::resolve(user, open_without_waiting)?;
     let workdir = workload.workdir.as_deref().unwrap_or(&account.home);
     // Docker too makes a missing working directory, and enters it before it drops root.
-    let entered = std::env::set_current_dir(workdir).or_else(|_| make_workdir(workdir, workload));
-    assume(&account, has_input)?;
+    let entered = std::env::set_current_dir(workdir).or_else(|_| make_workdir(workload, usual));
+    assume(&account, work.takes_input())?;
 
     let own = command.and_then(|command| command.workdir.as_deref()).map(Path::new);
     let cannot_enter = |dir: &Path, error: io::Error| {
         Error::invalid(format!("cannot enter the working directory `{}`", dir.display()))
             .with_cause(error)
     };
-    if workload.workdir.is_some() && own.is_none_or(Path::is_relative) {
+    if own.is_none_or(Path::is_relative) {
         entered.map_err(|error| cannot_enter(workdir, error))?;
     }
     own.map(|dir| std::env::set_current_dir(dir).map_err(|error| cannot_enter(dir, error)))
@@ -153,11 +217,12 @@ fn open_without_waiting(path: &str) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-fn make_workdir(workdir: &Path, workload: &Workload) -> io::Result<()> {
-    if workload.workdir.is_some() && !workdir.exists() {
-        let owner = Account::resolve(workload.user.as_deref(), open_without_waiting)?;
+fn make_workdir(workload: &Workload, owner: Result<Account>) -> io::Result<()> {
+    let Some(workdir) = &workload.workdir else { return Ok(()) };
+    if !workdir.exists() {
+        let Account { uid, gid, .. } = owner?;
         fs::create_dir_all(workdir)?;
-        chown(workdir, Some(owner.uid), Some(owner.gid))?;
+        chown(workdir, Some(uid), Some(gid))?;
     }
     std::env::set_current_dir(workdir)
 }

@@ -13,7 +13,7 @@ const REDUCED_CAPACITY: usize = 16 << 10;
 const MAX_RUNS: usize = 1 << 16;
 
 /// A ring of bytes from both channels, addressed by the offset since the job began.
-pub(super) struct Log {
+pub(crate) struct Log {
     /// Grows on demand, up to `capacity`.
     ring: Vec<u8>,
     capacity: usize,
@@ -26,7 +26,7 @@ pub(super) struct Log {
 }
 
 impl Log {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::empty(0, CAPACITY)
     }
 
@@ -35,32 +35,32 @@ impl Log {
     }
 
     /// The oldest offset that it still holds.
-    pub(super) fn start(&self) -> u64 {
+    pub(crate) fn start(&self) -> u64 {
         self.start
     }
 
-    pub(super) fn end(&self) -> u64 {
+    pub(crate) fn end(&self) -> u64 {
         self.end
     }
 
-    pub(super) fn memory(&self) -> usize {
+    pub(crate) fn memory(&self) -> usize {
         self.ring.len() + self.runs.capacity() * size_of::<(u64, Channel)>()
     }
 
     /// Drops all that it holds, and holds less from now on.
-    pub(super) fn evict(&mut self) {
+    pub(crate) fn evict(&mut self) {
         *self = Self::empty(self.end, REDUCED_CAPACITY);
     }
 
     /// Frees the part of the ring that was never filled. Call it when nothing more can come.
-    pub(super) fn seal(&mut self) {
+    pub(crate) fn seal(&mut self) {
         self.ring.truncate((self.end - self.origin).try_into().unwrap_or(usize::MAX));
         self.ring.shrink_to_fit();
     }
 
     /// How much may be added while a reader stands at `offset`. Half of the log stays free for
     /// what the pipes hold when the leader exits, which is taken in without waiting.
-    pub(super) fn room(&self, offset: u64) -> usize {
+    pub(crate) fn room(&self, offset: u64) -> usize {
         if self.runs.len() - self.run_after(offset) >= MAX_RUNS / 2 {
             return 0;
         }
@@ -68,7 +68,7 @@ impl Log {
     }
 
     /// Adds up to `limit` bytes from `read`. Returns how many, and how many it had room for.
-    pub(super) fn fill(
+    pub(crate) fn fill(
         &mut self,
         channel: Channel,
         limit: usize,
@@ -95,7 +95,7 @@ impl Log {
     }
 
     /// The bytes of one channel from `offset`, which it must hold, to no further than `until`.
-    pub(super) fn slice(&self, offset: u64, until: u64) -> (Channel, &[u8]) {
+    pub(crate) fn slice(&self, offset: u64, until: u64) -> (Channel, &[u8]) {
         let next = self.run_after(offset);
         let run_end = self.runs.get(next).map_or(self.end, |(begin, _)| *begin);
         let at = self.index(offset);

@@ -12,8 +12,7 @@ use rustix::pipe::{self, PipeFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 
-use super::log::Log;
-use crate::child::Stdio;
+use crate::log::Log;
 use crate::peer::{Address, Peers};
 
 /// Pipes start small, because the kernel rations their pages by user, and grow when they are busy.
@@ -25,13 +24,22 @@ const TERMINAL_BACKLOG: usize = 128 << 10;
 
 const END_OF_FILE_KEY: u8 = 4;
 
-pub(super) struct Ends {
-    pub(super) input: Option<Feed>,
-    pub(super) outputs: Vec<Source>,
-    pub(super) child: Stdio,
+pub(crate) struct Ends {
+    pub(crate) input: Option<Feed>,
+    pub(crate) outputs: Vec<Source>,
+    /// The child's end of its terminal. While we hold it too, a leader that closes its own copies
+    /// is not hung up on.
+    pub(crate) terminal: Option<OwnedFd>,
 }
 
-pub(super) fn open_pipes(input: bool) -> io::Result<Ends> {
+/// The child's ends of its pipes.
+pub(crate) struct FarEnds {
+    pub(crate) stdin: Option<OwnedFd>,
+    pub(crate) stdout: OwnedFd,
+    pub(crate) stderr: OwnedFd,
+}
+
+pub(crate) fn open_pipes(input: bool) -> io::Result<(Ends, FarEnds)> {
     let (mut outputs, new) = (Vec::with_capacity(2), || pipe::pipe_with(PipeFlags::CLOEXEC));
     let mut output = |channel| -> io::Result<OwnedFd> {
         let (ours, theirs) = new()?;
@@ -43,10 +51,10 @@ pub(super) fn open_pipes(input: bool) -> io::Result<Ends> {
     let (stdin, input) = input.then(new).transpose()?.unzip();
     input.iter().try_for_each(|ours| fcntl_setfl(ours, OFlags::NONBLOCK))?;
     let input = input.map(|ours| Feed::new(ours, false));
-    Ok(Ends { input, outputs, child: Stdio::Pipes { stdin, stdout, stderr } })
+    Ok((Ends { input, outputs, terminal: None }, FarEnds { stdin, stdout, stderr }))
 }
 
-pub(super) fn open_terminal(size: TerminalSize, input: bool) -> io::Result<Ends> {
+pub(crate) fn open_terminal(size: TerminalSize, input: bool) -> io::Result<(Ends, FarEnds)> {
     // `/dev/ptmx` is a link, which the workload could point elsewhere.
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let ours = rustix::fs::open("/dev/pts/ptmx", flags, rustix::fs::Mode::empty())?;
@@ -58,18 +66,23 @@ pub(super) fn open_terminal(size: TerminalSize, input: bool) -> io::Result<Ends>
     let input = input.then(|| ours.try_clone()).transpose()?.map(|fd| Feed::new(fd, true));
     let source = Source::new(ours, Channel::Stdout, true);
     source.resize(size)?;
-    Ok(Ends { input, outputs: vec![source], child: Stdio::Terminal(theirs) })
+    let far = FarEnds {
+        stdin: Some(theirs.try_clone()?),
+        stdout: theirs.try_clone()?,
+        stderr: theirs.try_clone()?,
+    };
+    Ok((Ends { input, outputs: vec![source], terminal: Some(theirs) }, far))
 }
 
 /// Where output comes from.
-pub(super) struct Source {
-    pub(super) fd: OwnedFd,
-    pub(super) channel: Channel,
+pub(crate) struct Source {
+    pub(crate) fd: OwnedFd,
+    pub(crate) channel: Channel,
     /// Whether a read might give something.
-    pub(super) ready: bool,
+    pub(crate) ready: bool,
     /// Whether its writers are gone, after which no further edge will come.
-    pub(super) hung_up: bool,
-    pub(super) closed: bool,
+    pub(crate) hung_up: bool,
+    pub(crate) closed: bool,
     terminal: bool,
     enlarged: bool,
 }
@@ -87,13 +100,13 @@ impl Source {
         }
     }
 
-    pub(super) fn resize(&self, size: TerminalSize) -> io::Result<()> {
+    pub(crate) fn resize(&self, size: TerminalSize) -> io::Result<()> {
         let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
         Ok(termios::tcsetwinsize(&self.fd, size)?)
     }
 
     /// Reads once into `log`, and returns how much came.
-    pub(super) fn read(&mut self, log: &mut Log, limit: usize) -> usize {
+    pub(crate) fn read(&mut self, log: &mut Log, limit: usize) -> usize {
         match log.fill(self.channel, limit, |space| Ok(rustix::io::read(&self.fd, space)?)) {
             Ok((len @ 1.., space)) => {
                 self.ready = len == space || self.hung_up || self.terminal;
@@ -111,7 +124,7 @@ impl Source {
     }
 
     /// Takes in what has been written so far, and not what background children add meanwhile.
-    pub(super) fn drain(&mut self, log: &mut Log) {
+    pub(crate) fn drain(&mut self, log: &mut Log) {
         let mut left = match self.terminal {
             true => TERMINAL_BACKLOG,
             false => rustix::io::ioctl_fionread(&self.fd).unwrap_or(0) as usize,
@@ -125,8 +138,8 @@ impl Source {
 }
 
 /// Where input goes.
-pub(super) struct Feed {
-    pub(super) fd: OwnedFd,
+pub(crate) struct Feed {
+    pub(crate) fd: OwnedFd,
     /// Bounded by the windows of the senders, who get their credit once a chunk is written.
     queue: VecDeque<(Option<Address>, Vec<u8>)>,
     written: usize,
@@ -150,12 +163,12 @@ impl Feed {
         }
     }
 
-    pub(super) fn push(&mut self, from: Address, bytes: Vec<u8>) {
+    pub(crate) fn push(&mut self, from: Address, bytes: Vec<u8>) {
         self.at_line_start = bytes.ends_with(b"\n");
         self.queue.push_back((Some(from), bytes));
     }
 
-    pub(super) fn end(&mut self) {
+    pub(crate) fn end(&mut self) {
         if self.terminal {
             // A terminal has no end, only a key. In the middle of a line the first press sends it.
             let presses = if self.at_line_start { 1 } else { 2 };
@@ -166,7 +179,7 @@ impl Feed {
     }
 
     /// Writes what it can, and says whether the input is over.
-    pub(super) fn flush(&mut self, peers: &mut Peers) -> bool {
+    pub(crate) fn flush(&mut self, peers: &mut Peers) -> bool {
         while let Some((from, bytes)) = self.queue.front() {
             match rustix::io::write(&self.fd, &bytes[self.written..]) {
                 Ok(len) => self.written += len,
@@ -188,7 +201,7 @@ impl Feed {
     }
 }
 
-pub(super) fn give_credit(peers: &mut Peers, to: Address, len: usize) {
+pub(crate) fn give_credit(peers: &mut Peers, to: Address, len: usize) {
     if let Some(peer) = peers.get_mut(&to.peer) {
         peer.send(to.stream, Kind::Credit, &(cost(len) as u32).to_le_bytes());
     }

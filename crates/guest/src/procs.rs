@@ -83,8 +83,8 @@ pub(crate) fn shm_bytes() -> u64 {
     rustix::fs::statvfs("/dev/shm").map_or(0, |shm| (shm.f_blocks - shm.f_bfree) * shm.f_frsize)
 }
 
-pub(crate) fn stats() -> Stats {
-    let pids = pids();
+pub(crate) fn stats(except: Option<i32>) -> Stats {
+    let pids: Vec<i32> = pids().into_iter().filter(|pid| Some(*pid) != except).collect();
     let all: Vec<Stat> = pids.iter().map(|pid| stat(*pid)).collect();
     let ticks = stat(1).reaped_time + all.iter().map(|s| s.own_time + s.reaped_time).sum::<u64>();
     Stats {

@@ -13,8 +13,9 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::{Signal, WaitOptions, wait};
 
+use crate::child::{Child, Work};
 use crate::clock::Clock;
-use crate::job::{Job, Port, Start};
+use crate::job::{Job, Label, Port, Start};
 use crate::jobs::Jobs;
 use crate::pause::Pause;
 use crate::peer::{Address, Peer, Peers};
@@ -66,6 +67,18 @@ impl From<EventData> for Token {
     }
 }
 
+/// How long the sandbox must stay empty before a spare child is made. A host that wants anything
+/// at once, a shutdown above all, has asked by then.
+const SPARE_DELAY: Duration = Duration::from_micros(500);
+
+/// The next job's child, forked ahead of time. There is one only while the workload has no
+/// process, so nothing can see, stop or crowd it.
+enum Spare {
+    Unwanted,
+    Due(Duration),
+    Ready(Child),
+}
+
 pub(crate) struct Server {
     epoll: OwnedFd,
     listener: UnixListener,
@@ -78,6 +91,7 @@ pub(crate) struct Server {
     /// The last number given to a peer or a job.
     serial: u64,
     clock: Clock,
+    spare: Spare,
     pause: Option<Pause>,
     more_to_reap: bool,
     done: bool,
@@ -106,6 +120,7 @@ impl Server {
                 jobs: Jobs::default(),
                 serial: 0,
                 clock: Clock::start(),
+                spare: Spare::Due(SPARE_DELAY),
                 pause: None,
                 more_to_reap: false,
                 done: false,
@@ -150,7 +165,15 @@ impl Server {
         if let Some(pause) = &self.pause {
             return pause.hold(&self.workload);
         }
-        let next = turn.into_iter().chain(self.watchdog.next_patrol()).min();
+        let spare_due = match self.spare {
+            Spare::Due(due) if due <= now => {
+                self.spare = self.fork(None).map_or(Spare::Unwanted, Spare::Ready);
+                None
+            }
+            Spare::Due(due) => Some(due),
+            _ => None,
+        };
+        let next = [turn, spare_due, self.watchdog.next_patrol()].into_iter().flatten().min();
         // An hour fits the milliseconds that older kernels count in.
         next.map(|next| next.saturating_sub(now).min(Duration::from_secs(3600)))
     }
@@ -182,6 +205,11 @@ impl Server {
         self.more_to_reap = false;
         for _ in 0..REAP_BATCH {
             match wait(WaitOptions::NOHANG) {
+                // Another would only die as this one did.
+                Ok(Some((pid, _))) if self.spare_pid() == Some(pid.as_raw_pid()) => {
+                    self.spare = Spare::Unwanted;
+                    return;
+                }
                 Ok(Some((pid, status))) => {
                     if let Some(job) = self.jobs.bereave(pid.as_raw_pid()) {
                         job.reaped(status, self.workload.memory, || {
@@ -189,11 +217,18 @@ impl Server {
                         });
                     }
                 }
-                Err(Errno::CHILD) => return self.watchdog.stand_down(),
+                Err(Errno::CHILD) => {
+                    self.spare = Spare::Due(self.clock.now() + SPARE_DELAY);
+                    return self.watchdog.stand_down();
+                }
                 Ok(None) | Err(_) => return,
             }
         }
         self.more_to_reap = true;
+    }
+
+    fn spare_pid(&self) -> Option<i32> {
+        if let Spare::Ready(child) = &self.spare { Some(child.pid) } else { None }
     }
 
     fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
@@ -251,16 +286,19 @@ impl Server {
                     let message = format!("the id `{id}` belongs to another command");
                     return Err(Error::new(ErrorKind::Conflict, message));
                 }
-                Err(_) => (self.start(|start| Job::command(start, id, &command))?, 0),
+                Err(_) => {
+                    let label = Label::new(id, &command);
+                    (self.start(&Work::Command(command), Some(label))?, 0)
+                }
             },
             Request::Attach(id, offset) => (self.jobs.find(&id)?, offset),
-            Request::File(op) => (self.start(|start| Job::file_operation(start, &op))?, 0),
+            Request::File(op) => (self.start(&Work::File(op), None)?, 0),
             Request::Control(id, control) => {
                 return self.control(from, self.jobs.find(&id)?, control);
             }
             Request::Commands(cursor) => return Ok(Some(self.jobs.page(cursor))),
             Request::Status => return Ok(Some(Reply::Status { paused: self.pause.is_some() })),
-            Request::Stats => return Ok(Some(Reply::Stats(procs::stats()))),
+            Request::Stats => return Ok(Some(Reply::Stats(procs::stats(self.spare_pid())))),
             Request::Pause => return self.set_paused(true),
             Request::Resume => return self.set_paused(false),
             Request::Shutdown => {
@@ -276,17 +314,24 @@ impl Server {
         Ok(None)
     }
 
-    fn start(&mut self, make: impl FnOnce(&Start<'_>) -> Job) -> Result<u64> {
+    fn start(&mut self, work: &Work, label: Option<Label>) -> Result<u64> {
         self.check_running()?;
-        self.serial += 1;
-        let (number, workload, now) = (self.serial, &self.workload, self.clock.now());
-        let oom_kills = self.watchdog.oom_kills(workload);
-        self.jobs.insert(
-            number,
-            make(&Start { number, workload, epoll: self.epoll.as_fd(), now, oom_kills }),
-        );
+        let (now, oom_kills) = (self.clock.now(), self.watchdog.oom_kills(&self.workload));
+        let spare = match std::mem::replace(&mut self.spare, Spare::Unwanted) {
+            Spare::Ready(child) => child.assign(work),
+            _ => None,
+        };
+        let child = spare.map_or_else(|| self.fork(Some(work)), Ok);
+        let number = child.as_ref().map_or(self.serial, |child| child.number);
+        let start = Start { number, epoll: self.epoll.as_fd(), now, oom_kills };
+        self.jobs.insert(number, Job::start(start, child, work, label));
         self.watchdog.stand_to(now);
         Ok(number)
+    }
+
+    fn fork(&mut self, work: Option<&Work>) -> io::Result<Child> {
+        self.serial += 1;
+        Child::fork(&self.workload, self.serial, work)
     }
 
     fn control(&mut self, from: Address, job: u64, control: Control) -> Result<Option<Reply>> {

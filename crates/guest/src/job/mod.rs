@@ -1,7 +1,5 @@
 //! A child of the guest, with its input, its log and its readers: a command or a file operation.
 
-mod log;
-mod pipes;
 mod readers;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,18 +12,18 @@ use pinfold_core::{
     Channel, Command, CommandId, CommandInfo, Context, Error, ErrorKind, Exit, Outcome, Result,
     TerminalSize,
 };
-use pinfold_wire::{FileOp, Kind, Reply, decode};
+use pinfold_wire::{Kind, Reply, decode};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::process::WaitStatus;
 
-use self::log::Log;
-use self::pipes::{Ends, Feed, Source};
 use self::readers::{News, Readers};
-use crate::child::{self, Stdio, Work};
+use crate::child::{Child, Work};
+use crate::log::Log;
 use crate::peer::{Address, Peers};
+use crate::pipes::{self, Ends, Feed, Source};
 use crate::server::Token;
 use crate::sweep::sweep;
-use crate::{Workload, sys};
+use crate::sys;
 
 const SUMMARY_CHARS: usize = 120;
 
@@ -40,7 +38,6 @@ pub(crate) enum Port {
 /// What starting a job needs from the server.
 pub(crate) struct Start<'a> {
     pub(crate) number: u64,
-    pub(crate) workload: &'a Workload,
     pub(crate) epoll: BorrowedFd<'a>,
     pub(crate) now: Duration,
     pub(crate) oom_kills: u64,
@@ -68,11 +65,9 @@ pub(crate) struct Job {
     pub(crate) label: Option<Label>,
     /// Until it is reaped.
     pub(crate) leader: Option<i32>,
-    /// Open until the child executes its program or exits, and carries its error.
     report: Option<UnixStream>,
     input: Option<Feed>,
     outputs: Vec<Source>,
-    /// The child's end of its terminal. A leader that closes its own copies is not hung up on.
     terminal: Option<OwnedFd>,
     log: Log,
     readers: Readers,
@@ -91,30 +86,32 @@ fn fingerprint(command: &Command) -> u64 {
     hasher.finish()
 }
 
-impl Job {
-    pub(crate) fn command(start: &Start<'_>, id: CommandId, command: &Command) -> Self {
+impl Label {
+    pub(crate) fn new(id: CommandId, command: &Command) -> Self {
         let words = command.argv.iter().map(|word| word.to_string_lossy());
         let line = words.take(SUMMARY_CHARS).collect::<Vec<_>>().join(" ");
         let summary = line.chars().take(SUMMARY_CHARS).collect();
-        let terminal = command.terminal.is_some();
-        let label = Label { id, fingerprint: fingerprint(command), summary, terminal };
-        let ends = match command.terminal {
-            Some(size) => pipes::open_terminal(size, command.stdin),
-            None => pipes::open_pipes(command.stdin),
-        };
-        let deadline = command.timeout.map(|timeout| start.now.saturating_add(timeout));
-        Self { label: Some(label), deadline, ..Self::start(start, ends, Work::Command(command)) }
+        Self {
+            id,
+            fingerprint: fingerprint(command),
+            summary,
+            terminal: command.terminal.is_some(),
+        }
     }
+}
 
-    pub(crate) fn file_operation(start: &Start<'_>, op: &FileOp) -> Self {
-        let ends = pipes::open_pipes(matches!(op, FileOp::Write(_) | FileOp::WriteTree(_)));
-        Self::start(start, ends, Work::File(op))
-    }
-
-    fn start(start: &Start<'_>, ends: io::Result<Ends>, work: Work<'_>) -> Self {
+impl Job {
+    /// Takes charge of the `child` that is doing `work`, or records why there is none.
+    pub(crate) fn start(
+        start: Start<'_>,
+        child: io::Result<Child>,
+        work: &Work,
+        label: Option<Label>,
+    ) -> Self {
+        let timeout = work.command().and_then(|command| command.timeout);
         let mut job = Self {
             number: start.number,
-            label: None,
+            label,
             leader: None,
             report: None,
             input: None,
@@ -123,13 +120,13 @@ impl Job {
             log: Log::new(),
             readers: Readers::default(),
             began: start.now,
-            deadline: None,
+            deadline: timeout.map(|timeout| start.now.saturating_add(timeout)),
             oom_kills_before: start.oom_kills,
             outcome: None,
             hunt: None,
             exit: None,
         };
-        if let Err(error) = ends.and_then(|ends| job.fork(start, ends, work)) {
+        if let Err(error) = child.and_then(|child| job.adopt(start.epoll, child)) {
             let kind = match error.raw_os_error() {
                 Some(libc::EAGAIN | libc::EMFILE | libc::ENOMEM | libc::ENOSPC) => {
                     ErrorKind::LimitReached
@@ -138,29 +135,32 @@ impl Job {
             };
             let error =
                 Error::new(kind, "the sandbox cannot start another process").with_cause(error);
-            job.outcome = Some(Outcome::FailedToStart(error));
+            job.kill(Outcome::FailedToStart(error), None);
         }
         job
     }
 
-    fn fork(&mut self, start: &Start<'_>, ends: Ends, work: Work<'_>) -> io::Result<()> {
-        let (report, childs_report) = UnixStream::pair()?;
-        report.set_nonblocking(true)?;
+    fn adopt(&mut self, epoll: BorrowedFd<'_>, child: Child) -> io::Result<()> {
+        let Child { pid, report, ends: Ends { input, outputs, terminal }, .. } = child;
         let watch = |fd: &dyn AsFd, port, interest| {
-            let token = Token::Job(self.number, port).into();
-            epoll::add(start.epoll, fd.as_fd(), token, interest | EventFlags::ET)
+            epoll::add(
+                epoll,
+                fd.as_fd(),
+                Token::Job(self.number, port).into(),
+                interest | EventFlags::ET,
+            )
         };
-        watch(&report, Port::Report, EventFlags::IN)?;
-        ends.input.iter().try_for_each(|feed| watch(&feed.fd, Port::Input, EventFlags::OUT))?;
-        for source in &ends.outputs {
-            watch(&source.fd, Port::Output(source.channel), EventFlags::IN)?;
-        }
-        self.leader =
-            Some(child::spawn(start.workload, self.number, work, &ends.child, childs_report)?);
-        if let Stdio::Terminal(terminal) = ends.child {
-            self.terminal = Some(terminal);
-        }
-        (self.report, self.input, self.outputs) = (Some(report), ends.input, ends.outputs);
+        let watched = watch(&report, Port::Report, EventFlags::IN)
+            .and(input.iter().try_for_each(|feed| watch(&feed.fd, Port::Input, EventFlags::OUT)))
+            .and(
+                outputs
+                    .iter()
+                    .try_for_each(|it| watch(&it.fd, Port::Output(it.channel), EventFlags::IN)),
+            );
+        self.leader = Some(pid);
+        watched?;
+        (self.report, self.input, self.outputs, self.terminal) =
+            (Some(report), input, outputs, terminal);
         Ok(())
     }
 

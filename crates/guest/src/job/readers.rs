@@ -5,7 +5,7 @@ use std::time::Duration;
 use pinfold_core::Channel;
 use pinfold_wire::{Kind, Reply, WINDOW, cost};
 
-use super::log::Log;
+use crate::log::Log;
 use crate::peer::{Address, Peer, Peers};
 
 /// How long a reader that takes nothing may hold the job up while another is waiting for more.
