@@ -1,0 +1,41 @@
+//! The cases, one module for each area.
+
+mod commands;
+mod files;
+mod guest;
+mod images;
+mod isolation;
+mod lifetimes;
+mod limits;
+mod mounts;
+mod output;
+mod trees;
+
+use crate::Case;
+
+/// Every case that applies to all providers.
+pub fn all() -> impl Iterator<Item = Case> {
+    let areas = [
+        commands::CASES,
+        output::CASES,
+        files::CASES,
+        trees::CASES,
+        mounts::CASES,
+        images::CASES,
+        lifetimes::CASES,
+        isolation::CASES,
+        limits::CASES,
+        guest::CASES,
+    ];
+    areas.into_iter().flatten().copied()
+}
+
+/// Bytes in which a lost, repeated or moved piece would show.
+fn noise(len: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len as usize];
+    // A prime length, so that the pattern lines up with no buffer.
+    let mut pattern = vec![0; 1_000_003];
+    fastrand::fill(&mut pattern);
+    bytes.chunks_mut(pattern.len()).for_each(|part| part.copy_from_slice(&pattern[..part.len()]));
+    bytes
+}

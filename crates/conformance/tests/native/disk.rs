@@ -1,0 +1,45 @@
+//! The watchdog that keeps writers out of the host's last free space.
+
+use pinfold::units::{GIB, MIB};
+use pinfold::{Command, ErrorKind, Outcome, Sandbox};
+use pinfold_conformance::{Bed, Case, Checked, Probe, Stop, cases, ensure, same};
+
+pub(crate) const CASES: &[Case] =
+    cases![watchdog_stops_a_writer_and_spares_the_rest, allocation_into_the_reserve_is_refused,];
+
+const HEADROOM: u64 = 200 * MIB;
+
+/// A sandbox that is near its reserve, and a size far past that which the disk can still take.
+async fn near_the_reserve(bed: &Bed) -> Checked<(Sandbox, u64)> {
+    let disk = rustix::fs::statvfs(bed.path(""))?;
+    let free = disk.f_bavail * disk.f_frsize;
+    if free < GIB {
+        return Err(Stop::Skipped("the disk has less than 1 GiB free".into()));
+    }
+    let spec = bed.spec().option("disk-reserve", (free - HEADROOM).to_string());
+    Ok((bed.create(spec).await?, (free / 2).min(2 * GIB)))
+}
+
+async fn watchdog_stops_a_writer_and_spares_the_rest(bed: &Bed) -> Checked {
+    let (sandbox, too_much) = near_the_reserve(bed).await?;
+    let script = "echo ready; until [ -e /dev/shm/go ]; do sleep 0.02; done";
+    let bystander = sandbox.launch(Command::shell(script)).await?;
+    let outcome = sandbox.attempt(&format!("head -c {too_much} /dev/zero >/fill")).await?.outcome;
+    let stopped =
+        matches!(&outcome, Outcome::Killed(Some(why)) if why.kind() == ErrorKind::LimitReached);
+    ensure!(stopped, "the writer ended as {outcome:?}");
+    sandbox.sh("sleep 0.2; rm /fill; touch /dev/shm/go").await?;
+    same(bystander.output().await?.outcome, Outcome::Exited(0))
+}
+
+async fn allocation_into_the_reserve_is_refused(bed: &Bed) -> Checked {
+    let (sandbox, too_much) = near_the_reserve(bed).await?;
+    let script = format!(
+        "
+fd = os.open('/fill', os.O_CREAT | os.O_WRONLY)
+refused('os.posix_fallocate(fd, 0, {too_much})', errno.ENOSPC)
+os.posix_fallocate(fd, 0, 4096)"
+    );
+    sandbox.python(&script).await?;
+    same(sandbox.stat("/fill").await?.size, 4096)
+}
