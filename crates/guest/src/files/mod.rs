@@ -15,6 +15,8 @@ use std::path::{Path, PathBuf};
 use pinfold_core::{Context, Error, FileInfo, FileKind, Result};
 use pinfold_tree::{ArchiveWriter, BUFFER, Extractor, read_archive, walk};
 use pinfold_wire::{FileOp, record};
+use rustix::fs::{Access, Mode, OFlags};
+use rustix::io::Errno;
 use rustix::stdio;
 
 fn cannot(verb: &str, path: &Path) -> impl Fn() -> String {
@@ -56,6 +58,13 @@ pub(crate) fn perform(op: &FileOp, report: &UnixStream) -> Result<()> {
     }
 }
 
+fn make_parent(dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir).map_err(|error| match error.kind() {
+        io::ErrorKind::AlreadyExists => Errno::NOTDIR.into(),
+        _ => error,
+    })
+}
+
 /// Makes the parents of `path`, and returns where opening it would lead.
 fn prepare(path: &Path) -> Result<PathBuf> {
     let mut target = path.to_owned();
@@ -65,13 +74,13 @@ fn prepare(path: &Path) -> Result<PathBuf> {
         match fs::read_link(&target) {
             Ok(link) => target = parent.join(link),
             Err(_) => {
-                return fs::create_dir_all(parent)
+                return make_parent(parent)
                     .map(|()| target.clone())
                     .with_context(cannot("write", path));
             }
         }
     }
-    Err(rustix::io::Errno::LOOP).with_context(cannot("write", path))
+    Err(Errno::LOOP).with_context(cannot("write", path))
 }
 
 fn describe(path: &Path, name: &OsStr, metadata: &Metadata) -> FileInfo {
@@ -117,16 +126,15 @@ fn list(path: &Path, mut output: impl Write) -> io::Result<()> {
 }
 
 fn read(path: &Path, mut output: BufWriter<File>) -> io::Result<()> {
-    let mut file = open_for_reading(path)?;
+    let mut file = open_now(path, OFlags::RDONLY)?;
     io::copy(&mut file, &mut output)?;
     output.flush()
 }
 
-/// A named pipe with no writer would hold the host for ever; this way it reads as empty.
-fn open_for_reading(path: &Path) -> io::Result<File> {
-    use rustix::fs::{Mode, OFlags};
-    let file =
-        rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::empty())?;
+/// A named pipe with nobody at its other end would hold the host for ever. This way it reads as
+/// empty, and cannot be written.
+fn open_now(path: &Path, access: OFlags) -> io::Result<File> {
+    let file = rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::empty())?;
     rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
     Ok(file.into())
 }
@@ -141,30 +149,41 @@ fn remove(path: &Path, recursive: bool) -> Result<()> {
     removed.with_context(cannot("remove", path))
 }
 
+/// Whether `path`, which need not exist, leads to `source` or below it.
+fn is_within(path: &Path, source: &Path) -> bool {
+    let path = Path::new(".").join(path);
+    let nearest = path.ancestors().find_map(|path| path.canonicalize().ok());
+    nearest.is_some_and(|nearest| nearest.starts_with(source))
+}
+
 fn copy(from: &Path, to: &Path) -> Result<()> {
     let source = fs::canonicalize(from).with_context(cannot("read", from))?;
-    let target = std::path::absolute(prepare(to)?).with_context(cannot("write", to))?;
-    let nearest = target.ancestors().find_map(|path| path.canonicalize().ok());
-    if nearest.is_some_and(|nearest| nearest.starts_with(&source)) {
-        return Err(Error::invalid(format!("cannot copy `{}` into itself", from.display())));
-    }
+    // Checked before any parent is made, and again once a dangling link has been followed.
+    let outside = |path: &Path| match is_within(path, &source) {
+        true => Err(Error::invalid(format!("cannot copy `{}` into itself", from.display()))),
+        false => Ok(()),
+    };
+    outside(to)?;
+    let target = prepare(to)?;
+    outside(&target)?;
     walk(from, &mut Extractor::new(&target)?)
 }
 
 fn rename(from: &Path, to: &Path) -> Result<()> {
     let failure = || format!("cannot move `{}` to `{}`", from.display(), to.display());
-    fs::symlink_metadata(from)
-        .and(fs::create_dir_all(to.parent().unwrap_or(to)))
-        .with_context(failure)?;
+    let source = fs::symlink_metadata(from).with_context(failure)?;
+    let parent = to.parent().unwrap_or(to);
+    if source.is_dir() && from.canonicalize().is_ok_and(|from| is_within(parent, &from)) {
+        return Err(Error::invalid(format!("cannot move `{}` into itself", from.display())));
+    }
+    make_parent(parent).with_context(failure)?;
     match fs::rename(from, to) {
         // Across mounts, and for any directory that came with the image.
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
         renamed => return renamed.with_context(failure),
     }
-    if fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_some()) && !to.is_symlink() {
-        return Err(rustix::io::Errno::NOTEMPTY).with_context(failure);
-    }
-    if to.is_symlink() || from.is_symlink() && to.is_file() {
+    check_move(from, &source, to).with_context(failure)?;
+    if to.is_symlink() || source.is_symlink() && to.is_file() {
         fs::remove_file(to).with_context(failure)?;
     }
     match fs::read_link(from) {
@@ -172,4 +191,30 @@ fn rename(from: &Path, to: &Path) -> Result<()> {
         Err(_) => copy(from, to)?,
     }
     remove(from, true)
+}
+
+/// Refuses what the kernel would have, and what a copy would leave out, before anything changes.
+fn check_move(from: &Path, source: &Metadata, to: &Path) -> io::Result<()> {
+    rustix::fs::access(Path::new(".").join(from.parent().unwrap_or(from)), Access::WRITE_OK)?;
+    match (source.is_dir(), fs::symlink_metadata(to).map(|target| target.is_dir())) {
+        (false, Ok(true)) => return Err(Errno::ISDIR.into()),
+        (true, Ok(false)) => return Err(Errno::NOTDIR.into()),
+        (true, Ok(true)) if fs::read_dir(to)?.next().is_some() => {
+            return Err(Errno::NOTEMPTY.into());
+        }
+        _ => {}
+    }
+    let mut pending = Vec::from_iter(source.is_dir().then(|| from.to_owned()));
+    while let Some(dir) = pending.pop() {
+        for entry in fs::read_dir(dir)? {
+            let (path, kind) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?)))?;
+            if kind.is_dir() {
+                pending.push(path);
+            } else if !kind.is_file() && !kind.is_symlink() {
+                let cause = format!("`{}` is a special file, and cannot be copied", path.display());
+                return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+            }
+        }
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Writing one file so that it is replaced whole or not at all.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, fchown};
@@ -18,7 +18,7 @@ pub(super) fn write(
 ) -> io::Result<()> {
     let old = fs::metadata(path).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return io::copy(&mut input, &mut OpenOptions::new().write(true).open(path)?).map(drop);
+        return io::copy(&mut input, &mut super::open_now(path, OFlags::WRONLY)?).map(drop);
     }
     if old.is_some() {
         // A rename would get past the old file's permissions.
