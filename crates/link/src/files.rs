@@ -6,11 +6,11 @@ use bytes::{Buf, BytesMut};
 use futures_util::future::{Either, select};
 use futures_util::{TryStreamExt, stream};
 use pinfold_core::{ByteStream, Input, Result, Stream};
-use pinfold_wire::{FileOp, Request, record, violation};
+use pinfold_wire::{FileOp, Reply, Request, record, violation};
 use serde::de::DeserializeOwned;
 
-use crate::Link;
 use crate::stream::Receiver;
+use crate::{Link, out_of_turn};
 
 impl Link {
     /// Starts `op`, and waits for its first bytes so that a wrong path fails here.
@@ -36,13 +36,14 @@ impl Link {
             sender.close().await
         };
         // The guest may refuse at any point, and then nothing more should be sent.
-        match select(pin!(receiver.reply()), pin!(sending)).await {
-            Either::Left((reply, _)) => reply.map(drop),
+        let reply = match select(pin!(receiver.reply()), pin!(sending)).await {
+            Either::Left((reply, _)) => reply?,
             Either::Right((sent, reply)) => {
                 sent?;
-                reply.await.map(drop)
+                reply.await?
             }
-        }
+        };
+        if reply == Reply::Done { Ok(()) } else { Err(out_of_turn()) }
     }
 
     pub(crate) async fn records(&self, op: FileOp) -> Result<Records> {

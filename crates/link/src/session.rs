@@ -18,7 +18,7 @@ use crate::stream::{Receiver, Sender, StreamState, pair};
 /// The guest may start its last data frame and its final reply with one byte of window left.
 const MAX_UNREAD: usize = WINDOW + 2 * MAX_PAYLOAD;
 
-type Outgoing = ([u8; Header::LEN], Bytes);
+type Outgoing = (Header, Bytes);
 
 /// A handle on the task that moves frames. The task ends when the last handle is dropped.
 #[derive(Clone)]
@@ -39,6 +39,9 @@ struct Table {
 struct Route {
     inbox: UnboundedSender<(Kind, Bytes)>,
     state: Arc<StreamState>,
+    /// The window that the guest may give back: only what has left our queue, or a guest that
+    /// reads nothing could make that grow without end.
+    in_flight: usize,
 }
 
 fn lock(table: &Mutex<Table>) -> MutexGuard<'_, Table> {
@@ -91,7 +94,7 @@ impl Session {
                 break table.opened | 1;
             }
         };
-        table.streams.insert(id, Route { inbox, state: state.clone() });
+        table.streams.insert(id, Route { inbox, state: state.clone(), in_flight: 0 });
         drop(table);
         self.send(id, Kind::Open, payload.into());
         Ok(pair(self.clone(), id, state, incoming))
@@ -99,7 +102,7 @@ impl Session {
 
     /// Queues a frame. If the link is broken, the stream's next wait reports it.
     pub(crate) fn send(&self, stream: u32, kind: Kind, payload: Bytes) {
-        let _ = self.outbox.send((Header { len: payload.len(), stream, kind }.encode(), payload));
+        let _ = self.outbox.send((Header { len: payload.len(), stream, kind }, payload));
     }
 
     pub(crate) fn forget(&self, stream: u32) {
@@ -121,7 +124,7 @@ impl Pump {
         outgoing: UnboundedReceiver<Outgoing>,
     ) {
         let reading = pin!(read_frames(reader, &self.table));
-        let ended = match select(pin!(write_frames(writer, outgoing)), reading).await {
+        let ended = match select(pin!(write_frames(writer, outgoing, &self.table)), reading).await {
             Either::Left((Ok(()), _)) => return,
             // What the guest sent before it stopped reading is still to be delivered.
             Either::Left((Err(_), reading)) => reading.await,
@@ -143,12 +146,20 @@ impl Drop for Pump {
 async fn write_frames(
     mut writer: impl AsyncWrite + Unpin,
     mut outgoing: UnboundedReceiver<Outgoing>,
+    table: &Mutex<Table>,
 ) -> io::Result<()> {
-    let mut batch = Vec::new();
+    let mut batch = Vec::<Outgoing>::new();
     while outgoing.recv_many(&mut batch, 32).await > 0 {
-        let mut slices: Vec<IoSlice<'_>> = batch
+        for (header, _) in batch.iter().filter(|(header, _)| header.kind == Kind::Data) {
+            if let Some(route) = lock(table).streams.get_mut(&header.stream) {
+                route.in_flight += cost(header.len);
+            }
+        }
+        let headers: Vec<_> = batch.iter().map(|(header, _)| header.encode()).collect();
+        let mut slices: Vec<IoSlice<'_>> = headers
             .iter()
-            .flat_map(|(header, payload)| [IoSlice::new(header), IoSlice::new(payload)])
+            .zip(&batch)
+            .flat_map(|(header, (_, payload))| [IoSlice::new(header), IoSlice::new(payload)])
             .collect();
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
@@ -179,14 +190,15 @@ async fn read_frames(
             }
         }
         // A stream that we left may still have frames on their way.
-        let table = lock(table);
-        let Some(Route { inbox, state }) = table.streams.get(&stream) else { continue };
+        let mut table = lock(table);
+        let Some(Route { inbox, state, in_flight }) = table.streams.get_mut(&stream) else {
+            continue;
+        };
         match (kind, &payload[..]) {
             (Kind::Credit, &[a, b, c, d]) => {
                 let credit = u32::from_le_bytes([a, b, c, d]) as usize;
-                if state.window.available_permits() + credit > WINDOW {
-                    return Err(violation("it gave back more window than was used"));
-                }
+                let excess = || violation("it gave back more window than was used");
+                *in_flight = in_flight.checked_sub(credit).ok_or_else(excess)?;
                 state.window.add_permits(credit);
             }
             (Kind::Reply | Kind::Data | Kind::Stderr, _) => {
