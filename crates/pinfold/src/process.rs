@@ -1,6 +1,7 @@
 use std::ffi::OsString;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::{Either, select};
@@ -11,6 +12,9 @@ use pinfold_core::{
 
 use crate::sandbox::Shared;
 use crate::{Collector, Output, hints};
+
+/// After a command's input has broken, how long to wait to learn whether its sandbox has died.
+const LAST_WORD: Duration = Duration::from_secs(10);
 
 /// A command, and one reader's place in its log.
 ///
@@ -136,7 +140,7 @@ impl Process {
     }
 
     pub(crate) async fn communicate(mut self, bytes: Bytes) -> Result<Output> {
-        let input = self.take_input();
+        let (input, handle) = (self.take_input(), self.handle.clone());
         let feeding = async {
             let Some(mut input) = input else { return Ok(()) };
             input.write(bytes).await?;
@@ -154,7 +158,13 @@ impl Process {
             Either::Left((output, _)) => output,
             Either::Right((Ok(()), collecting)) => collecting.await,
             // Part of its input is lost, so whatever it went on to compute would be wrong.
-            Either::Right((Err(error), _)) => Err(error),
+            Either::Right((Err(error), collecting)) => {
+                let _ = handle.kill().await;
+                match tokio::time::timeout(LAST_WORD, collecting).await {
+                    Ok(Ok(output)) if output.outcome == Outcome::Lost => Ok(output),
+                    _ => Err(error),
+                }
+            }
         }
     }
 }
