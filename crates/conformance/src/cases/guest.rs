@@ -1,10 +1,13 @@
 //! The agent that serves a sandbox, which is each command's parent, against its workload.
 
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
 use pinfold::units::MIB;
 use pinfold::{Command, Outcome, Sandbox};
 
 use super::limits::verify_pids;
-use crate::{Bed, Case, Checked, Probe, cases, ensure, eventually, same};
+use crate::{Bed, Case, Checked, Probe, Stop, cases, ensure, eventually, same};
 
 pub(super) const CASES: &[Case] = cases![
     survives_every_signal[ProtectedGuest],
@@ -48,7 +51,11 @@ refused("os.setpriority(os.PRIO_PROCESS, guest, 19)")
 refused("os.sched_setscheduler(guest, os.SCHED_IDLE, os.sched_param(0))")
 refused("os.sched_setaffinity(guest, [min(os.sched_getaffinity(0))])")
 refused("resource.prlimit(guest, resource.RLIMIT_NOFILE, (3, 3))")
-refused("os.write(os.open(f'/proc/{guest}/oom_score_adj', os.O_WRONLY), b'1000')")"#;
+refused("os.write(os.open(f'/proc/{guest}/oom_score_adj', os.O_WRONLY), b'1000')")
+nice = os.getpriority(os.PRIO_PROCESS, guest)
+try: os.setpriority(os.PRIO_USER, 0, 19)
+except OSError: pass
+assert os.getpriority(os.PRIO_PROCESS, guest) == nice"#;
     sandbox.python(script).await?;
     is_unharmed(&sandbox).await
 }
@@ -63,7 +70,7 @@ def programs():
         except OSError: pass
 own, tried = os.stat('/proc/self/exe'), 0
 print('ready')
-while not tried and not os.path.exists('/tmp/done'):
+while not tried:
     for fd in programs():
         path, found = f'/proc/self/fd/{fd}', os.fstat(fd)
         if not os.path.samestat(found, own):
@@ -74,14 +81,22 @@ while not tried and not os.path.exists('/tmp/done'):
             tried += 1
         os.close(fd)"#;
     let watcher = sandbox.launch(sandbox.python_command(script).await?).await?;
-    for _ in 0..20 {
-        let itself = sandbox.spawn(Command::new("/proc/self/exe").stdin()).await?;
-        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
-        itself.handle().kill().await?;
+    let running_itself = async {
+        for _ in 0..2_000 {
+            let itself = Command::new("/proc/self/exe").timeout(Duration::from_secs(1));
+            if let Outcome::FailedToStart(_) = sandbox.exec(itself).await?.outcome {
+                return Ok(());
+            }
+        }
+        Err(Stop::Skipped("the guest's file was never caught running".into()))
+    };
+    match select(Box::pin(watcher.output()), Box::pin(running_itself)).await {
+        Either::Left((output, _)) => same(
+            output.map(|it| (it.stderr_text().into_owned(), it.outcome))?,
+            (String::new(), Outcome::Exited(0)),
+        )?,
+        Either::Right((ended, _)) => ended?,
     }
-    sandbox.write("/tmp/done", "").await?;
-    let output = watcher.output().await?;
-    ensure!(output.success(), "{}", output.stderr_text());
     is_unharmed(&sandbox).await
 }
 

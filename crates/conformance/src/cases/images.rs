@@ -14,6 +14,7 @@ pub(super) const CASES: &[Case] = cases![
     host_image_compiles_c[HostImage],
     host_image_commits_with_git[HostImage],
     root_can_own_files_as_other_users[ManyUsers],
+    links_in_a_root_do_not_lead_to_the_host[Rootfs, MountRo],
 ];
 
 async fn one_static_binary_is_enough(bed: &Bed) -> Checked {
@@ -89,4 +90,21 @@ async fn root_can_own_files_as_other_users(bed: &Bed) -> Checked {
     sandbox.sh("mkdir -m 700 /theirs; chown 1234:99 /theirs").await?;
     sandbox.text(Command::shell("mkdir -m 500 /theirs/dir").user("1234:99")).await?;
     same(sandbox.sh("stat -c %u:%g /theirs/dir").await?, "1234:99")
+}
+
+async fn links_in_a_root_do_not_lead_to_the_host(bed: &Bed) -> Checked {
+    let (root, outside, source) = (bed.dir("root")?, bed.dir("outside")?, bed.dir("source")?);
+    for name in ["dev", "etc", "proc", "sys", "tmp", "mnt", "work"] {
+        std::os::unix::fs::symlink(&outside, root.join(name))?;
+    }
+    let spec = bed.spec().rootfs(root);
+    let mounting = spec.clone().mount(source, "/mnt/point", pinfold::MountMode::ReadOnly);
+    for spec in [spec.clone(), spec.workdir("/work/dir"), mounting] {
+        // Refusing such a root is as safe as confining it.
+        if let Ok(sandbox) = bed.create(spec).await {
+            let _ = sandbox.write("/work/file", "x").await;
+        }
+        same(bed.names("outside")?, "")?;
+    }
+    Ok(())
 }

@@ -27,6 +27,7 @@ pub(super) const CASES: &[Case] = cases![
     files_and_settings_survive_rounds_of_stop[Detach, Stop],
     pool_hands_out_fresh_sandboxes_and_refills,
     stats_follow_the_workload,
+    removal_under_a_command_that_is_being_fed_loses_it[Stdin],
 ];
 
 async fn repeated_create_gives_one_sandbox(bed: &Bed) -> Checked {
@@ -240,4 +241,16 @@ time.sleep(999)";
     let idle = sandbox.stats().await?;
     ensure!(idle.pids == 0 && idle.memory_bytes < 32 << 20 && idle.cpu_ms >= 250, "{idle:?}");
     Ok(())
+}
+
+async fn removal_under_a_command_that_is_being_fed_loses_it(bed: &Bed) -> Checked {
+    let sandbox = bed.sandbox().await?;
+    let fed = sandbox.exec_with_input(Command::shell("touch /began; sleep 999"), vec![0; 8 << 20]);
+    let removing = async {
+        sandbox.until("[ -e /began ]").await?;
+        Checked::Ok(sandbox.destroy().await?)
+    };
+    let (output, removed) = join(fed, removing).await;
+    removed?;
+    same(output?.outcome, Outcome::Lost)
 }

@@ -20,6 +20,7 @@ pub(super) const CASES: &[Case] = cases![
     nested_mounts_keep_their_own_modes[MountRo, MountRw, MountCow],
     links_do_not_lead_out[MountRw],
     missing_source_is_named_and_not_made[MountRw],
+    mount_points_leave_no_stray_file[MountRo, MountRw],
 ];
 
 async fn ro_cannot_be_changed(bed: &Bed) -> Checked {
@@ -182,4 +183,15 @@ async fn missing_source_is_named_and_not_made(bed: &Bed) -> Checked {
     let error = refused(bed.create(spec).await, ErrorKind::NotFound)?;
     ensure!(error.to_string().contains("absent"), "the path is not named: {error}");
     same((bed.names("")?, bed.living().await?), (String::new(), Vec::new()))
+}
+
+async fn mount_points_leave_no_stray_file(bed: &Bed) -> Checked {
+    let spec = bed.spec().mount(bed.dir("project")?, "/w", ReadWrite);
+    // A provider that would have to make the mount point on the host may refuse.
+    if let Ok(sandbox) =
+        bed.create(spec.mount(bed.file("key", "", 0o600)?, "/w/new/key", ReadOnly)).await
+    {
+        sandbox.destroy().await?;
+    }
+    same(bed.names("project")?, "")
 }

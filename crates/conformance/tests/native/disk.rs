@@ -2,10 +2,13 @@
 
 use pinfold::units::{GIB, MIB};
 use pinfold::{Command, ErrorKind, Outcome, Sandbox};
-use pinfold_conformance::{Bed, Case, Checked, Probe, Stop, cases, ensure, same};
+use pinfold_conformance::{Bed, Case, Checked, Probe, Stop, cases, ensure, refused, same};
 
-pub(crate) const CASES: &[Case] =
-    cases![watchdog_stops_a_writer_and_spares_the_rest, allocation_into_the_reserve_is_refused,];
+pub(crate) const CASES: &[Case] = cases![
+    watchdog_stops_a_writer_and_spares_the_rest,
+    allocation_into_the_reserve_is_refused,
+    watchdog_stops_an_upload,
+];
 
 const HEADROOM: u64 = 200 * MIB;
 
@@ -42,4 +45,12 @@ os.posix_fallocate(fd, 0, 4096)"
     );
     sandbox.python(&script).await?;
     same(sandbox.stat("/fill").await?.size, 4096)
+}
+
+async fn watchdog_stops_an_upload(bed: &Bed) -> Checked {
+    let (sandbox, too_much) = near_the_reserve(bed).await?;
+    let chunks = std::iter::repeat_n(Ok(vec![0; MIB as usize].into()), (too_much / MIB) as usize);
+    let written = sandbox.write_stream("/fill", Box::pin(futures_util::stream::iter(chunks))).await;
+    refused(written, ErrorKind::LimitReached)?;
+    refused(sandbox.stat("/fill").await, ErrorKind::NotFound).map(drop)
 }

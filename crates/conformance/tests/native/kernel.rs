@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use pinfold::{Command, Feature, MountMode, TerminalSize};
-use pinfold_conformance::{Bed, Case, Checked, Probe, cases, ensure, same};
+use pinfold::{Client, Command, Feature, MountMode, TerminalSize};
+use pinfold_conformance::{Bed, Case, Checked, Probe, cases, ensure, new_id, same};
 
 pub(crate) const CASES: &[Case] = cases![
     every_namespace_is_its_own,
@@ -18,6 +18,7 @@ pub(crate) const CASES: &[Case] = cases![
     default_limits_reach_the_kernel,
     state_cannot_be_mounted_or_uncovered,
     guest_memory_stays_flat_under_a_flood,
+    state_cannot_be_swapped_through_a_rw_mount,
 ];
 
 async fn every_namespace_is_its_own(bed: &Bed) -> Checked {
@@ -168,4 +169,16 @@ async fn guest_memory_stays_flat_under_a_flood(bed: &Bed) -> Checked {
     let peak: u64 = sandbox.sh("grep VmHWM /proc/1/status | tr -dc 0-9").await?.parse()?;
     ensure!(peak < 100_000, "the guest grew to {peak} KiB for 200 MB of output");
     Ok(())
+}
+
+/// The host runs a program from the home, so a sandbox must not put its own in that place.
+async fn state_cannot_be_swapped_through_a_rw_mount(bed: &Bed) -> Checked {
+    let client = Client::builder().home(bed.path("project/.state/pinfold")).build()?;
+    let spec = bed.spec().id(new_id()).mount(bed.dir("project")?, "/w", MountMode::ReadWrite);
+    let sandbox = client.create(spec).await?;
+    let script = "for dir in /w/.state /w/.state/pinfold /w/.state/pinfold/native; do
+        if mv $dir $dir.aside; then mv $dir.aside $dir; echo $dir; fi; done";
+    let moved = sandbox.sh(script).await;
+    sandbox.destroy().await?;
+    same(moved?, "")
 }

@@ -12,10 +12,14 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use pinfold::provider::{Connection, async_trait};
 use pinfold::{
-    Client, Command, CommandId, Context, Event, MountMode, Outcome, Result, SandboxId, Spec,
+    Client, Command, CommandId, Context, ErrorKind, Event, Feature, MountMode, Outcome, Result,
+    Sandbox, SandboxId, Spec, State,
 };
-use pinfold_conformance::{Bed, Case, Checked, Probe, cases, ensure, eventually, new_id, same};
+use pinfold_conformance::{
+    Bed, Case, Checked, Probe, Stop, cases, ensure, eventually, new_id, refused, same,
+};
 use pinfold_link::{Dial, Link, Transport};
+use rustix::process::{Flock, FlockType, Signal, fcntl_getlk, kill_process};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
@@ -27,6 +31,8 @@ pub(crate) const CASES: &[Case] = cases![
     owner_killed_at_any_moment_leaves_nothing,
     result_arrives_through_a_relay_that_drops_idle_links,
     output_is_exact_through_a_relay_that_cuts_frames,
+    killed_launcher_loses_a_detached_sandbox_but_not_its_files,
+    killed_launcher_of_a_tied_sandbox_is_repaired,
 ];
 
 /// Set to a directory, whose name is an id, this makes the test binary the owner of a sandbox.
@@ -150,4 +156,38 @@ async fn output_is_exact_through_a_relay_that_cuts_frames(bed: &Bed) -> Checked 
     let found = relayed(bed, Duration::MAX, 400_001, "seq 400000").await?;
     ensure!(found == expected, "{} bytes differ from the {} sent", found.len(), expected.len());
     Ok(())
+}
+
+/// Kills the process that holds a sandbox's record, and waits for the sandbox to die of it.
+async fn kill_launcher(bed: &Bed, sandbox: &Sandbox) -> Checked {
+    let mut process = sandbox.spawn(["sleep", "999"]).await?;
+    let record = File::open(traces::directory(bed.client(), sandbox.id()).join("record.json"))?;
+    let lock = fcntl_getlk(record, &Flock::from(FlockType::WriteLock))?;
+    let holder =
+        lock.and_then(|lock| lock.pid).ok_or_else(|| Stop::failed("it has no launcher"))?;
+    kill_process(holder, Signal::KILL)?;
+    same(process.wait().await?.outcome, Outcome::Lost)
+}
+
+async fn killed_launcher_loses_a_detached_sandbox_but_not_its_files(bed: &Bed) -> Checked {
+    let plain = bed.spec().detached();
+    let on_disk = bed.offers(Feature::DiskLimit).then(|| plain.clone().disk(32 << 20));
+    for spec in [plain].into_iter().chain(on_disk) {
+        let sandbox = bed.create(spec).await?;
+        sandbox.write("/file", "work").await?;
+        kill_launcher(bed, &sandbox).await?;
+        same(sandbox.inspect().await?.state, State::Lost)?;
+        refused(sandbox.exec(["true"]).await, ErrorKind::Lost)?;
+        sandbox.start().await?;
+        same(sandbox.read("/file").await?, b"work")?;
+    }
+    Ok(())
+}
+
+async fn killed_launcher_of_a_tied_sandbox_is_repaired(bed: &Bed) -> Checked {
+    let sandbox = bed.create(bed.spec().name(bed.mark())).await?;
+    kill_launcher(bed, &sandbox).await?;
+    same(bed.living().await?, [])?;
+    same(traces::cgroups(sandbox.id().as_str()).len(), 0)?;
+    bed.create(bed.spec().name(bed.mark())).await?.sh("true").await.map(drop)
 }
