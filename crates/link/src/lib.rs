@@ -10,12 +10,11 @@ mod files;
 mod session;
 mod stream;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use pinfold_core::{Error, Result, Stats, async_trait};
 use pinfold_wire::{Reply, Request, violation};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::Mutex;
 
 use crate::session::Session;
 
@@ -88,9 +87,16 @@ impl Link {
     }
 
     async fn session(&self) -> Result<Session> {
-        let mut session = self.0.session.lock().await;
+        let current = || self.0.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = current().clone();
+        if !known.is_broken() {
+            return Ok(known);
+        }
+        // No lock is held while dialling: a reader may be set aside halfway and never polled again.
+        let fresh = Session::start(self.0.dial.dial().await?).await?;
+        let mut session = current();
         if session.is_broken() {
-            *session = Session::start(self.0.dial.dial().await?).await?;
+            *session = fresh;
         }
         Ok(session.clone())
     }

@@ -16,6 +16,7 @@ use pinfold_wire::{
     Header, Hello, Kind, MAX_DATA, MAX_PAYLOAD, Reply, Request, WINDOW, decode, encode,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::time::timeout;
 
 /// Hands out prepared streams, and then reports the guest gone.
 struct Lines(Mutex<Receiver<DuplexStream>>);
@@ -187,7 +188,7 @@ async fn credit_from_a_guest_that_reads_nothing_queues_nothing() {
     let mut queued = 0;
     loop {
         let writing = input.write(vec![0; MAX_DATA].into());
-        match tokio::time::timeout(Duration::from_millis(200), writing).await {
+        match timeout(Duration::from_millis(200), writing).await {
             Ok(Ok(())) => queued += MAX_DATA,
             _ => break,
         }
@@ -265,6 +266,28 @@ async fn a_command_is_never_repeated_to_a_new_guest() {
         let expected = if answered { Ok(" Lost".to_owned()) } else { Err(ErrorKind::Lost) };
         assert_eq!((result.map_err(|error| error.kind()), request), (expected, None));
     }
+}
+
+#[tokio::test]
+async fn a_reader_set_aside_while_it_dials_stalls_nobody() {
+    let (sender, lines) = channel();
+    let [mut first, _silent, mut third] = [(); 3].map(|()| {
+        let (host, line) = tokio::io::duplex(1 << 16);
+        sender.send(host).unwrap();
+        Guest { line, greeted: false, stream: 0 }
+    });
+    for guest in [&mut first, &mut third] {
+        guest.write(&Hello { instance: 1 }.encode()).await;
+    }
+    let link = Link::connect(Lines(lines.into())).await.unwrap();
+    let mut events = join(spawn(&link), first.accept()).await.0.unwrap().events;
+    drop(first);
+    timeout(Duration::from_millis(200), events.try_next()).await.unwrap_err();
+    let script = async {
+        third.request().await;
+        third.reply(Reply::Done).await;
+    };
+    timeout(Duration::from_secs(30), join(link.pause(), script)).await.unwrap().0.unwrap();
 }
 
 #[tokio::test]
