@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -96,7 +97,11 @@ async fn open(sandbox: &Sandbox, path: &Path) -> Result<ByteStream> {
 
 async fn pour(mut content: ByteStream, to: impl AsFd) -> Result<()> {
     while let Some(chunk) = content.try_next().await? {
-        stdio::write_all(&to, &chunk).context("cannot write the copy")?;
+        match stdio::write_all(&to, &chunk) {
+            // As in `pinfold cp dev:/log - | head`.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+            written => written.context("cannot write the copy")?,
+        }
     }
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! A sandbox's spec, from flags, then `PINFOLD_*` variables, then the user's `config.toml`.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use pinfold::units::parse_size;
 use pinfold::{Context, Error, Result, Spec, text};
@@ -23,8 +24,9 @@ fn config_path() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let xdg = || {
         variable("XDG_CONFIG_HOME")
-            .or_else(|| Some(env::home_dir()?.join(".config")))
-            .filter(|dir| dir.is_absolute())
+            .into_iter()
+            .chain(env::home_dir().map(|home| home.join(".config")))
+            .find(|dir| dir.is_absolute())
     };
     Some(variable("PINFOLD_HOME").or_else(|| Some(xdg()?.join("pinfold")))?.join("config.toml"))
 }
@@ -34,7 +36,7 @@ impl Settings {
         let path = config_path().unwrap_or_default();
         let failure = || format!("cannot read `{}`", path.display());
         let content = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => {
                 return Ok(Self { path, file: BTreeMap::new() });
             }
             read => read.with_context(failure)?,
@@ -96,6 +98,11 @@ fn number<T: FromStr>(text: &str) -> Result<T> {
     text.parse().map_err(|_| Error::invalid(format!("`{text}` is not a usable number")))
 }
 
+/// Checks a limit by itself, so that the error can say where it came from.
+fn usable<T: Copy>(limit: T, set: fn(Spec, T) -> Spec) -> Result<T> {
+    set(Spec::new(), limit).validate().map(|()| limit)
+}
+
 pub(crate) fn spec(args: SpecArgs, environment: Environment) -> Result<Spec> {
     let settings = Settings::load()?;
     let word = |text: &str| Ok(text.to_owned());
@@ -105,10 +112,14 @@ pub(crate) fn spec(args: SpecArgs, environment: Environment) -> Result<Spec> {
         (None, None) => Spec::new(),
     };
     spec.provider = settings.choose(args.provider, "provider", word)?;
-    spec.limits.cpus = settings.choose(args.cpus, "cpus", number)?;
-    spec.limits.memory = settings.choose(args.memory, "memory", parse_size)?;
-    spec.limits.pids = settings.choose(args.pids, "pids", number)?;
-    spec.limits.disk = settings.choose(args.disk, "disk", parse_size)?;
+    spec.limits.cpus =
+        settings.choose(args.cpus, "cpus", |text| usable(number(text)?, Spec::cpus))?;
+    spec.limits.memory =
+        settings.choose(args.memory, "memory", |text| usable(parse_size(text)?, Spec::memory))?;
+    spec.limits.pids =
+        settings.choose(args.pids, "pids", |text| usable(number(text)?, Spec::pids))?;
+    spec.limits.disk =
+        settings.choose(args.disk, "disk", |text| usable(parse_size(text)?, Spec::disk))?;
     spec.name = args.name;
     spec.needs = args.need;
     spec.mounts = args.mount;
