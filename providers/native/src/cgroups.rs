@@ -8,6 +8,7 @@ use pinfold_native_plan::Cgroups;
 use rustix::fs::Access;
 
 use crate::host::{shortfall, system_program};
+use crate::subids::user_name;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 
@@ -110,6 +111,20 @@ impl Hierarchy {
     pub(crate) fn cpu_shortfall(&self) -> Option<Shortfall> {
         matches!(self, Self::V2 { cpu: false, .. })
             .then(|| shortfall("the cpu controller is not delegated to this user", DELEGATE))
+    }
+
+    /// Set if systemd ends these cgroups, with all that is in them, at the user's last logout.
+    pub(crate) fn logout_shortfall(&self) -> Option<Shortfall> {
+        let Self::V2 { top, .. } = self else { return None };
+        let manager = format!("user@{}.service", rustix::process::geteuid().as_raw());
+        let name = user_name();
+        let lingers = Path::new("/var/lib/systemd/linger").join(&name).exists();
+        (top.ends_with(manager) && !lingers).then(|| {
+            shortfall(
+                "systemd ends this user's processes after the last logout",
+                format!("loginctl enable-linger {name}"),
+            )
+        })
     }
 
     pub(crate) fn scope(&self) -> Option<&Scope> {

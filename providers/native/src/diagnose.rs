@@ -11,6 +11,7 @@ use pinfold_core::{
 };
 
 use crate::Native;
+use crate::cgroups::Hierarchy;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 15);
 
@@ -143,6 +144,13 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
         checks.push(verdict(feature.name(), tried, Verdict::Degraded));
     }
     checks.push(verdict("mounts", mounts(native).await, Verdict::Degraded));
+    let logout = native.host.cgroups.as_ref().ok().and_then(Hierarchy::logout_shortfall);
+    checks.extend(logout.map(|Shortfall { reason, fix }| Check {
+        name: Feature::Detach.name().into(),
+        verdict: Verdict::Degraded,
+        detail: format!("{reason}, so a detached sandbox is then lost, with its files kept"),
+        fix: Some(fix),
+    }));
     checks
 }
 

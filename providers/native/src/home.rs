@@ -41,18 +41,18 @@ pub(crate) fn missing(id: &SandboxId) -> Error {
 impl Home {
     pub(crate) fn open(path: PathBuf) -> Result<Self> {
         let open = || -> io::Result<Self> {
-            // The last to be made, so that its presence vouches for the others.
-            if !path.join(SANDBOXES).exists() {
-                for dir in [CACHE, NAMES, SANDBOXES] {
-                    DirBuilder::new().recursive(true).mode(0o700).create(path.join(dir))?;
-                }
-            }
+            let make = |dir: &Path| DirBuilder::new().recursive(true).mode(0o700).create(dir);
             // We run a program from here, and trust the records.
-            let metadata = path.metadata()?;
+            let metadata =
+                path.metadata().or_else(|_| make(&path).and_then(|()| path.metadata()))?;
             if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0
             {
                 let cause = "it belongs to another user, or others can write to it";
                 return Err(io::Error::new(io::ErrorKind::PermissionDenied, cause));
+            }
+            // The last to be made, so that its presence vouches for the others.
+            if !path.join(SANDBOXES).exists() {
+                [CACHE, NAMES, SANDBOXES].iter().try_for_each(|dir| make(&path.join(dir)))?;
             }
             Ok(Self { path: path.canonicalize()? })
         };

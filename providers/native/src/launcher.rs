@@ -113,6 +113,9 @@ impl Launch {
                 complaint => {
                     Error::new(ErrorKind::Unavailable, "systemd gave the sandbox no cgroup")
                         .with_cause(complaint)
+                        .with_hint(
+                            "`systemctl --user status` shows the state of this user's systemd",
+                        )
                 }
             })
         })

@@ -7,9 +7,12 @@ use pinfold_native_plan::IdRange;
 
 use crate::host::{shortfall, system_program};
 
-/// The caller's subordinate users and groups.
-pub(crate) fn detect() -> Result<[IdRange; 2], Shortfall> {
-    let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+fn read(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// The caller's name, or failing that its number.
+pub(crate) fn user_name() -> String {
     let uid = rustix::process::geteuid().as_raw().to_string();
     let passwd = read("/etc/passwd");
     let listed = passwd.lines().find(|line| line.split(':').nth(2) == Some(&uid));
@@ -18,8 +21,12 @@ pub(crate) fn detect() -> Result<[IdRange; 2], Shortfall> {
         .and_then(|line| line.split(':').next())
         .map(String::from)
         .or_else(|| std::env::var("USER").ok());
-    let name = name.unwrap_or_else(|| uid.clone());
+    name.unwrap_or(uid)
+}
 
+/// The caller's subordinate users and groups.
+pub(crate) fn detect() -> Result<[IdRange; 2], Shortfall> {
+    let (name, uid) = (user_name(), rustix::process::geteuid().as_raw().to_string());
     let range = |file, helper| {
         let (start, count) = largest_range(&read(file), [&name, &uid]).ok_or_else(|| {
             let fix = format!(
