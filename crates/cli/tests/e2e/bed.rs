@@ -104,7 +104,8 @@ impl Bed {
         let mut command = Command::new(program);
         command.env_clear().env("PINFOLD_HOME", root.join("home")).env("HOME", root.join("home"));
         command.env("PATH", format!("{}/bin:/usr/local/bin:/usr/bin:/bin", root.display()));
-        command.env("LANG", "C.UTF-8").current_dir(self.path("")).stdin(Stdio::null());
+        command.env("LANG", "C.UTF-8").env("SHELL", "/bin/sh");
+        command.current_dir(self.path("")).stdin(Stdio::null());
         self.traces.mark(&mut command);
         command
     }

@@ -55,7 +55,7 @@ fn a_bad_spec_is_refused() {
 fn a_bad_command_line_is_refused() {
     let bed = Bed::with_box();
     for (line, complaint) in [
-        ("rnu", "'run'"),
+        ("inspcet", "'inspect'"),
         ("run", "<CMD>"),
         ("run --timeout soon -- true", "soon"),
         ("run --timeout 0 -- true", "longer than 0"),

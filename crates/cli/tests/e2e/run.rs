@@ -1,5 +1,7 @@
 //! `run` stands in for its command: status, output, input and signals.
 
+use std::os::unix::fs::MetadataExt;
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -84,6 +86,14 @@ fn the_environment_is_only_what_was_asked_for() {
 }
 
 #[test]
+fn any_user_writes_to_a_mount_as_the_caller() {
+    let bed = Bed::new();
+    bed.ok("run -u 1234 --mount .:/m:rw -- touch /m/file");
+    assert_eq!(bed.path("file").metadata().unwrap().uid(), rustix::process::geteuid().as_raw());
+    bed.traces.assert_none();
+}
+
+#[test]
 fn a_closed_output_ends_the_command_quietly() {
     let bed = Bed::new();
     let ended = bed.script("{ pinfold run -- yes || echo $? >status; } | head -n 1").exits(0);
@@ -108,7 +118,7 @@ fn signals_reach_the_command() {
 #[test]
 fn a_command_that_ignores_signals_is_killed() {
     let bed = Bed::new();
-    let deaf = r#"run -- sh -c 'trap "echo caught" INT TERM; echo ready; while :; do sleep 1000 & wait; done'"#;
+    let deaf = r#"run -- sh -c 'trap "" TERM; echo ready; sleep 1000'"#;
     let running = bed.start(deaf).until("ready");
     running.signal(Signal::TERM);
     running.wait().exits(143);
