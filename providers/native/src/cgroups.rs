@@ -92,12 +92,16 @@ impl Hierarchy {
         };
         let read = |file| fs::read_to_string(top.join(file)).unwrap_or_default();
         let controllers = read("cgroup.controllers");
-        let has = |name| controllers.split_whitespace().any(|controller| controller == name);
-        if !(has("memory") && has("pids")) {
-            return Err(shortfall(
-                format!("`{}` lacks the memory and pids controllers", top.display()),
-                DELEGATE,
-            ));
+        let has = |name: &str| controllers.split_whitespace().any(|controller| controller == name);
+        if let Some(name) = ["memory", "pids"].into_iter().find(|name| !has(name)) {
+            let offered = fs::read_to_string(Path::new(MOUNT).join("cgroup.controllers"));
+            let fix = match offered.is_ok_and(|offered| offered.contains(name)) {
+                true => DELEGATE.into(),
+                false => {
+                    format!("boot with `cgroup_enable={name}`; a container needs it passed in")
+                }
+            };
+            return Err(shortfall(format!("`{}` lacks the {name} controller", top.display()), fix));
         }
         // Only the machine's root, which has no type, may hold both processes and limited children.
         if top.join("cgroup.type").exists() && !read("cgroup.procs").is_empty() {

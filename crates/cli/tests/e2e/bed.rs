@@ -14,9 +14,14 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::traces::Traces;
 
-/// Only a failing test waits this long. `PINFOLD_TEST_SLOW` is for emulated machines.
+/// Whether this machine is emulated.
+pub(crate) fn is_slow() -> bool {
+    env::var_os("PINFOLD_TEST_SLOW").is_some()
+}
+
+/// Only a failing test waits this long.
 fn patience() -> Duration {
-    Duration::from_secs(if env::var_os("PINFOLD_TEST_SLOW").is_some() { 240 } else { 60 })
+    Duration::from_secs(if is_slow() { 240 } else { 60 })
 }
 
 pub(crate) fn eventually(mut holds: impl FnMut() -> bool) -> bool {
@@ -25,7 +30,7 @@ pub(crate) fn eventually(mut holds: impl FnMut() -> bool) -> bool {
         if began.elapsed() > patience() {
             return false;
         }
-        thread::sleep((began.elapsed() / 8).min(Duration::from_millis(200)));
+        thread::sleep((began.elapsed() / 2).min(Duration::from_millis(200)));
     }
     true
 }
@@ -179,7 +184,7 @@ impl Running {
     /// Waits until its standard output holds `text`.
     #[track_caller]
     pub(crate) fn until(mut self, text: &str) -> Self {
-        eventually(|| self.output(0).contains(text) || self.child.try_wait().unwrap().is_some());
+        eventually(|| self.output(0).contains(text) || self.has_ended());
         assert!(self.output(0).contains(text), "no {text:?}: {}", self.output(1));
         self
     }
@@ -188,9 +193,13 @@ impl Running {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     #[track_caller]
     pub(crate) fn wait(mut self) -> Ended {
-        let ended = eventually(|| self.child.try_wait().unwrap().is_some());
+        let ended = eventually(|| self.has_ended());
         assert!(ended, "{} hangs: {}{}", self.description, self.output(0), self.output(1));
         let status = self.child.wait().unwrap();
         Ended {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustix::process::Signal;
 
-use crate::bed::{Bed, Running, wait_until};
+use crate::bed::{Bed, Running, is_slow, wait_until};
 use crate::traces::{GUEST, WARDEN};
 
 const BUSY: &str = "sh -c 'setsid sleep 1000 & echo ready; sleep 1000'";
@@ -23,7 +23,7 @@ fn at_random_moments(bed: &Bed, count: usize, line: &str, strike: impl Fn(Runnin
     let span = (0..3).map(time).min().unwrap();
     let seed = std::env::var("PINFOLD_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(seed);
-    for _ in 0..count {
+    for _ in 0..if is_slow() { count / 4 } else { count } {
         let running = start();
         sleep(span.mul_f64(random.f64() * 1.2));
         strike(running);

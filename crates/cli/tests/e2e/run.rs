@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::bed::Bed;
+use crate::bed::{Bed, wait_until};
 
 #[test]
 fn the_exit_status_tells_what_happened() {
@@ -118,10 +118,17 @@ fn signals_reach_the_command() {
 #[test]
 fn a_command_that_ignores_signals_is_killed() {
     let bed = Bed::new();
-    let deaf = r#"run -- sh -c 'trap "" TERM; echo ready; sleep 1000'"#;
+    let deaf = r#"run -- sh -c 'trap "" INT TERM; echo ready; sleep 1000'"#;
     let running = bed.start(deaf).until("ready");
     running.signal(Signal::TERM);
     running.wait().exits(143);
+
+    let mut running = bed.start(deaf).until("ready");
+    wait_until("a repeated Ctrl-C ends it", || {
+        running.signal(Signal::INT);
+        running.has_ended()
+    });
+    running.wait().exits(130);
     bed.traces.assert_none();
 }
 

@@ -62,19 +62,18 @@ pub(super) fn for_guests(cgroups: &Cgroups, ids: &Ids) -> Result<Option<OwnedFd>
         return Ok(Some(found.into()));
     }
     make(&shared)?;
-    for dir in [&shared.join(".."), &shared] {
-        set(
-            dir,
-            "cgroup.subtree_control",
-            if *cpu { "+memory +pids +cpu" } else { "+memory +pids" },
-        )?;
-    }
-    if *cpu {
-        set(&shared, "cpu.weight", V2_WEIGHT)?;
-    }
+    enable_controllers(&shared, *cpu)?;
     lend(&shared, ids)?;
     make(&guests)?;
     Ok(Some(open(guests, false)?.into()))
+}
+
+fn enable_controllers(shared: &Path, cpu: bool) -> Result<()> {
+    let controllers = if cpu { "+memory +pids +cpu" } else { "+memory +pids" };
+    for dir in [&shared.join(".."), shared] {
+        set(dir, "cgroup.subtree_control", controllers)?;
+    }
+    if cpu { set(shared, "cpu.weight", V2_WEIGHT) } else { Ok(()) }
 }
 
 fn lend(dir: &Path, ids: &Ids) -> Result<()> {
@@ -117,7 +116,11 @@ pub(super) fn create(cgroups: &Cgroups, plan: &Plan) -> Result<Vec<OwnedFd>> {
             set(dir, "memory.max", plan.memory)?;
             set_swap(dir, "memory.swap.max", 0)?;
             set(dir, "pids.max", plan.pids)?;
-            cpu.then(|| set(dir, "cpu.weight", V2_WEIGHT)).transpose()?;
+            if *cpu && set(dir, "cpu.weight", V2_WEIGHT).is_err() {
+                // The controller was delegated after the shared directory was made.
+                enable_controllers(&dir.with_file_name(""), true)?;
+                set(dir, "cpu.weight", V2_WEIGHT)?;
+            }
             quota.iter().try_for_each(|quota| set(dir, "cpu.max", quota))?;
             lend(dir, &plan.site.ids)?;
             let files = [
