@@ -8,6 +8,7 @@ use pinfold_native_plan::Cgroups;
 use rustix::fs::Access;
 
 use crate::host::{shortfall, system_program};
+use crate::subids::user_name;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 
@@ -91,12 +92,16 @@ impl Hierarchy {
         };
         let read = |file| fs::read_to_string(top.join(file)).unwrap_or_default();
         let controllers = read("cgroup.controllers");
-        let has = |name| controllers.split_whitespace().any(|controller| controller == name);
-        if !(has("memory") && has("pids")) {
-            return Err(shortfall(
-                format!("`{}` lacks the memory and pids controllers", top.display()),
-                DELEGATE,
-            ));
+        let has = |name: &str| controllers.split_whitespace().any(|controller| controller == name);
+        if let Some(name) = ["memory", "pids"].into_iter().find(|name| !has(name)) {
+            let offered = fs::read_to_string(Path::new(MOUNT).join("cgroup.controllers"));
+            let fix = match offered.is_ok_and(|offered| offered.contains(name)) {
+                true => DELEGATE.into(),
+                false => {
+                    format!("boot with `cgroup_enable={name}`; a container needs it passed in")
+                }
+            };
+            return Err(shortfall(format!("`{}` lacks the {name} controller", top.display()), fix));
         }
         // Only the machine's root, which has no type, may hold both processes and limited children.
         if top.join("cgroup.type").exists() && !read("cgroup.procs").is_empty() {
@@ -110,6 +115,20 @@ impl Hierarchy {
     pub(crate) fn cpu_shortfall(&self) -> Option<Shortfall> {
         matches!(self, Self::V2 { cpu: false, .. })
             .then(|| shortfall("the cpu controller is not delegated to this user", DELEGATE))
+    }
+
+    /// Set if systemd ends these cgroups, with all that is in them, at the user's last logout.
+    pub(crate) fn logout_shortfall(&self) -> Option<Shortfall> {
+        let Self::V2 { top, .. } = self else { return None };
+        let manager = format!("user@{}.service", rustix::process::geteuid().as_raw());
+        let name = user_name();
+        let lingers = Path::new("/var/lib/systemd/linger").join(&name).exists();
+        (top.ends_with(manager) && !lingers).then(|| {
+            shortfall(
+                "systemd ends this user's processes after the last logout",
+                format!("loginctl enable-linger {name}"),
+            )
+        })
     }
 
     pub(crate) fn scope(&self) -> Option<&Scope> {
