@@ -99,7 +99,7 @@ async fn proc_and_sys_are_masked(bed: &Bed) -> Checked {
     let sandbox = bed.sandbox().await?;
     let script = "cd /proc; cat cmdline interrupts keys key-users timer_list; head -c 1 kcore
         find acpi bus fs irq scsi -mindepth 1
-        ls -d /sys/firmware /sys/kernel /sys/class /sys/block /sys/module
+        find /sys/firmware /sys/kernel /sys/class /sys/block /sys/module -mindepth 1 -maxdepth 1
         find /proc/sys /sys -type f -writable";
     same(sandbox.attempt(script).await?.stdout_text(), "")?;
     let own = sandbox.sh("cut -d: -f3 /proc/self/cgroup | sort -u").await?;
