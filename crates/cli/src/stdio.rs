@@ -7,14 +7,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use futures_util::stream;
-use pinfold::{ByteStream, Bytes, Channel, Context};
-use rustix::buffer::spare_capacity;
+use pinfold::{ByteStream, Bytes, Channel, Chunk, Context};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_blocking};
 
-const CHUNK: usize = 256 << 10;
 const IN_FLIGHT: usize = 4;
 
 /// Another program may have left the file non-blocking.
@@ -36,17 +34,14 @@ pub(crate) fn input() -> ByteStream {
     spawn_blocking(move || {
         let stdin = rustix::stdio::stdin();
         loop {
-            let mut chunk = Vec::with_capacity(CHUNK);
-            let read = patiently(stdin, PollFlags::IN, || {
-                rustix::io::read(stdin, spare_capacity(&mut chunk))
-            });
-            let (ended, failed) = (matches!(read, Ok(0)), read.is_err());
-            if ended
-                || sender
-                    .blocking_send(read.map(|_| chunk.into()).context("cannot read standard input"))
-                    .is_err()
-                || failed
-            {
+            let mut chunk = Chunk::new(Chunk::SIZE);
+            let read =
+                match patiently(stdin, PollFlags::IN, || rustix::io::read(stdin, &mut *chunk)) {
+                    Ok(0) => return,
+                    read => read.map(|len| chunk.freeze(len)).context("cannot read standard input"),
+                };
+            let failed = read.is_err();
+            if sender.blocking_send(read).is_err() || failed {
                 return;
             }
         }

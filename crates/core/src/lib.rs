@@ -4,6 +4,7 @@
 //! the plain data that passes through those two traits. Applications use the `pinfold` crate.
 
 mod capability;
+mod chunk;
 mod command;
 mod connection;
 mod error;
@@ -19,6 +20,7 @@ pub use async_trait::async_trait;
 pub use bytes::Bytes;
 
 pub use capability::{Capabilities, Feature, Isolation, Need, Shortfall};
+pub use chunk::Chunk;
 pub use command::{Channel, Command, CommandInfo, Control, Event, Exit, Outcome, TerminalSize};
 pub use connection::{Attachment, ByteStream, Connection, Input, Stream};
 pub use error::{Context, Error, ErrorKind, Result};

@@ -46,6 +46,11 @@ impl Work {
         self.command()?.terminal
     }
 
+    pub(crate) fn stores(&self) -> bool {
+        use FileOp::{Copy, Rename, Write, WriteTree};
+        matches!(self, Self::File(Write(_) | WriteTree(_) | Copy(..) | Rename(..)))
+    }
+
     pub(crate) fn takes_input(&self) -> bool {
         match self {
             Self::Command(command) => command.stdin,

@@ -53,6 +53,10 @@ impl Jobs {
         self.slots.get_mut(&number).map(|slot| &mut slot.job)
     }
 
+    pub(crate) fn stores(&self, number: u64) -> bool {
+        self.slots.get(&number).is_some_and(|slot| slot.job.stores)
+    }
+
     /// The job whose leader was `pid`.
     pub(crate) fn bereave(&mut self, pid: i32) -> Option<&mut Job> {
         let number = self.by_leader.remove(&pid)?;

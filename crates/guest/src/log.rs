@@ -11,11 +11,14 @@ const CAPACITY: usize = 4 << 20;
 const REDUCED_CAPACITY: usize = 16 << 10;
 /// Bounds the bookkeeping for output that switches channel with every byte.
 const MAX_RUNS: usize = 1 << 16;
+const PAGE: usize = 4096;
 
 /// A ring of bytes from both channels, addressed by the offset since the job began.
 pub(crate) struct Log {
-    /// Grows on demand, up to `capacity`.
+    /// Grows on demand, up to `capacity` bytes after `skew`.
     ring: Vec<u8>,
+    /// Puts a large ring on a page, for the reason that [`Chunk`](pinfold_core::Chunk) gives.
+    skew: usize,
     capacity: usize,
     /// The offset that the ring's first byte had when it was first filled.
     origin: u64,
@@ -31,7 +34,15 @@ impl Log {
     }
 
     fn empty(at: u64, capacity: usize) -> Self {
-        Self { ring: Vec::new(), capacity, origin: at, start: at, end: at, runs: VecDeque::new() }
+        Self {
+            ring: Vec::new(),
+            skew: 0,
+            capacity,
+            origin: at,
+            start: at,
+            end: at,
+            runs: VecDeque::new(),
+        }
     }
 
     /// The oldest offset that it still holds.
@@ -54,7 +65,7 @@ impl Log {
 
     /// Frees the part of the ring that was never filled. Call it when nothing more can come.
     pub(crate) fn seal(&mut self) {
-        self.ring.truncate((self.end - self.origin).try_into().unwrap_or(usize::MAX));
+        self.ring.truncate(self.skew + (self.end - self.origin).min(self.capacity as u64) as usize);
         self.ring.shrink_to_fit();
     }
 
@@ -74,10 +85,10 @@ impl Log {
         limit: usize,
         read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<(usize, usize)> {
-        let at = self.index(self.end);
-        if at == self.ring.len() {
-            self.ring.resize((at * 4).clamp(1024, self.capacity), 0);
+        if self.index(self.end) == self.ring.len() {
+            self.grow();
         }
+        let at = self.index(self.end);
         let space = limit.min(self.ring.len() - at);
         let len = read(&mut self.ring[at..at + space])?;
         if len > 0 && self.runs.back().is_none_or(|(_, last)| *last != channel) {
@@ -103,12 +114,23 @@ impl Log {
         (self.runs[next - 1].1, &self.ring[at..at + len])
     }
 
+    fn grow(&mut self) {
+        let held = &self.ring[self.skew..];
+        let size = (held.len() * 4).clamp(1024, self.capacity);
+        let slack = if size > REDUCED_CAPACITY { PAGE } else { 0 };
+        let mut ring = vec![0; size + slack];
+        let skew = ring.as_ptr().align_offset(PAGE).min(slack);
+        ring.truncate(skew + size);
+        ring[skew..][..held.len()].copy_from_slice(held);
+        (self.ring, self.skew) = (ring, skew);
+    }
+
     fn run_after(&self, offset: u64) -> usize {
         self.runs.partition_point(|(begin, _)| *begin <= offset)
     }
 
     fn index(&self, offset: u64) -> usize {
-        ((offset - self.origin) % self.capacity as u64) as usize
+        self.skew + ((offset - self.origin) % self.capacity as u64) as usize
     }
 }
 
@@ -151,7 +173,7 @@ mod tests {
             add(&mut log);
         }
         assert_eq!(log.start(), 0);
-        (0..4 * MAX_RUNS).for_each(|_| drop(add(&mut log)));
+        (0..4 * MAX_RUNS).for_each(|_| _ = add(&mut log));
         assert_eq!((log.runs.len(), log.end() - log.start()), (MAX_RUNS, MAX_RUNS as u64));
     }
 }

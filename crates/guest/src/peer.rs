@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufReader, ErrorKind::WouldBlock, IoSlice, Read};
 use std::os::unix::net::UnixStream;
 
+use pinfold_core::Chunk;
 use pinfold_wire::{Header, Hello, Kind, Reply, encode};
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
@@ -28,7 +29,7 @@ pub(crate) struct Peer {
     socket: BufReader<UnixStream>,
     expecting: Expecting,
     /// As long as what is expected, of which `filled` bytes have come.
-    partial: Vec<u8>,
+    partial: Chunk,
     filled: usize,
     /// What the socket would not take yet. Output waits in its log until this is empty.
     backlog: Vec<u8>,
@@ -44,7 +45,7 @@ impl Peer {
         let mut peer = Self {
             socket: BufReader::with_capacity(1024, socket),
             expecting: Expecting::Hello,
-            partial: vec![0; Hello::LEN],
+            partial: Chunk::new(Hello::LEN),
             filled: 0,
             backlog: Vec::new(),
             streams: BTreeMap::new(),
@@ -54,7 +55,7 @@ impl Peer {
     }
 
     /// The next whole frame, if one has come. An error ends the connection.
-    pub(crate) fn receive(&mut self) -> io::Result<Option<(Header, Vec<u8>)>> {
+    pub(crate) fn receive(&mut self) -> io::Result<Option<(Header, Chunk)>> {
         loop {
             while self.filled < self.partial.len() {
                 match self.socket.read(&mut self.partial[self.filled..]) {
@@ -65,14 +66,14 @@ impl Peer {
                 }
             }
             self.filled = 0;
-            let bytes = std::mem::replace(&mut self.partial, vec![0; Header::LEN]);
+            let bytes = std::mem::replace(&mut self.partial, Chunk::new(Header::LEN));
             match std::mem::replace(&mut self.expecting, Expecting::Header) {
                 Expecting::Hello => {
                     Hello::decode(bytes[..].try_into().map_err(io::Error::other)?)?;
                 }
                 Expecting::Header => {
                     let header = Header::decode(bytes[..].try_into().map_err(io::Error::other)?)?;
-                    self.partial = vec![0; header.len];
+                    self.partial = Chunk::new(header.len);
                     self.expecting = Expecting::Payload(header);
                 }
                 Expecting::Payload(header) => return Ok(Some((header, bytes))),

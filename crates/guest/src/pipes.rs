@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use pinfold_core::{Channel, TerminalSize};
+use pinfold_core::{Channel, Chunk, TerminalSize};
 use pinfold_wire::{Kind, cost};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
@@ -141,7 +141,7 @@ impl Source {
 pub(crate) struct Feed {
     pub(crate) fd: OwnedFd,
     /// Bounded by the windows of the senders, who get their credit once a chunk is written.
-    queue: VecDeque<(Option<Address>, Vec<u8>)>,
+    queue: VecDeque<(Option<Address>, Chunk)>,
     written: usize,
     terminal: bool,
     at_line_start: bool,
@@ -163,7 +163,7 @@ impl Feed {
         }
     }
 
-    pub(crate) fn push(&mut self, from: Address, bytes: Vec<u8>) {
+    pub(crate) fn push(&mut self, from: Address, bytes: Chunk) {
         self.at_line_start = bytes.ends_with(b"\n");
         self.queue.push_back((Some(from), bytes));
     }
@@ -171,8 +171,9 @@ impl Feed {
     pub(crate) fn end(&mut self) {
         if self.terminal {
             // A terminal has no end, only a key. In the middle of a line the first press sends it.
-            let presses = if self.at_line_start { 1 } else { 2 };
-            self.queue.push_back((None, vec![END_OF_FILE_KEY; presses]));
+            let mut presses = Chunk::new(if self.at_line_start { 1 } else { 2 });
+            presses.fill(END_OF_FILE_KEY);
+            self.queue.push_back((None, presses));
         } else {
             self.ending = true;
         }

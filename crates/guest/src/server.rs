@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use pinfold_core::{Channel, Context, Control, Error, ErrorKind, Outcome, Result};
+use pinfold_core::{Channel, Chunk, Context, Control, Error, ErrorKind, Outcome, Result};
 use pinfold_wire::{Kind, Reply, Request, decode};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
@@ -151,7 +151,8 @@ impl Server {
         if self.more_to_reap {
             self.reap();
         }
-        for (number, reason) in self.watchdog.patrol(&self.workload, self.clock.now()) {
+        let stores = |number| self.jobs.stores(number);
+        for (number, reason) in self.watchdog.patrol(&self.workload, self.clock.now(), stores) {
             match self.jobs.wake(number) {
                 Some(job) => job.kill(Outcome::Killed(Some(reason)), None),
                 None => drop(sweep::sweep(number)),
@@ -167,6 +168,7 @@ impl Server {
         }
         let spare_due = match self.spare {
             Spare::Due(due) if due <= now => {
+                Chunk::release_spares();
                 self.spare = self.fork(None).map_or(Spare::Unwanted, Spare::Ready);
                 None
             }

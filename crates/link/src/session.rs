@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use futures_util::future::{Either, select};
-use pinfold_core::{Error, ErrorKind, Result};
+use pinfold_core::{Chunk, Error, ErrorKind, Result};
 use pinfold_wire::{Header, Hello, Kind, MAX_PAYLOAD, Request, WINDOW, cost, encode, violation};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -182,13 +182,8 @@ async fn read_frames(
         let mut header = [0; Header::LEN];
         reader.read_exact(&mut header).await.map_err(disconnected)?;
         let Header { len, stream, kind } = Header::decode(header)?;
-        let mut payload = Vec::with_capacity(len);
-        while payload.len() < len {
-            let mut rest = (&mut reader).take((len - payload.len()) as u64);
-            if rest.read_buf(&mut payload).await.map_err(disconnected)? == 0 {
-                return Err(disconnected("it ended inside a frame"));
-            }
-        }
+        let mut payload = Chunk::new(len);
+        reader.read_exact(&mut payload).await.map_err(disconnected)?;
         // A stream that we left may still have frames on their way.
         let mut table = lock(table);
         let Some(Route { inbox, state, in_flight }) = table.streams.get_mut(&stream) else {
@@ -205,7 +200,7 @@ async fn read_frames(
                 if state.add_unread(cost(len)) > MAX_UNREAD {
                     return Err(violation("it sent past its window"));
                 }
-                let _ = inbox.send((kind, payload.into()));
+                let _ = inbox.send((kind, payload.freeze(len)));
             }
             _ => return Err(violation(format_args!("it sent a {kind:?} frame"))),
         }

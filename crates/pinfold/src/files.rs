@@ -7,7 +7,7 @@ use std::path::Path;
 use futures_util::future::join;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use pinfold_core::{
-    ByteStream, Bytes, Change, Error, ErrorKind, Feature, FileInfo, Result, Stream,
+    ByteStream, Bytes, Change, Chunk, Error, ErrorKind, Feature, FileInfo, Result, Stream,
 };
 use pinfold_tree::{ArchiveWriter, BUFFER, Extractor, read_archive, walk};
 use tokio::sync::mpsc;
@@ -161,8 +161,11 @@ struct ChunkWriter(mpsc::Sender<Result<Bytes>>);
 
 impl Write for ChunkWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let sent = self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes)));
-        sent.map(|()| bytes.len()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        let len = bytes.len().min(Chunk::SIZE);
+        let mut chunk = Chunk::new(len);
+        chunk.copy_from_slice(&bytes[..len]);
+        let sent = self.0.blocking_send(Ok(chunk.freeze(len)));
+        sent.map(|()| len).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
     fn flush(&mut self) -> io::Result<()> {

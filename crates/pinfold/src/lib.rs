@@ -19,7 +19,7 @@ mod registry;
 mod sandbox;
 
 pub use pinfold_core::{
-    ByteStream, Bytes, Capabilities, Change, ChangeKind, Channel, Check, Command, CommandId,
+    ByteStream, Bytes, Capabilities, Change, ChangeKind, Channel, Check, Chunk, Command, CommandId,
     CommandInfo, Context, Enforcement, Error, ErrorKind, Event, Exit, Feature, FileInfo, FileKind,
     Input, Isolation, Lifetime, Limit, Limits, LimitsInForce, Mount, MountMode, Need, Network,
     Outcome, Remains, Result, Root, SandboxId, SandboxInfo, Shortfall, Spec, State, Stats, Stream,

@@ -22,8 +22,9 @@ pub use walk::walk;
 /// How deep a tree may nest. Each level holds a descriptor open.
 pub const MAX_DEPTH: usize = 512;
 
-/// The size of buffer that suits the streams of this crate.
-pub const BUFFER: usize = 256 << 10;
+/// The size of buffer that suits the streams of this crate. One of 128 KiB would get the slow
+/// alignment that [`Chunk`](pinfold_core::Chunk) describes.
+pub const BUFFER: usize = 112 << 10;
 
 /// What every entry has.
 #[derive(Clone, Copy, Debug)]

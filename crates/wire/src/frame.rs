@@ -1,4 +1,4 @@
-use pinfold_core::{Error, ErrorKind, Result};
+use pinfold_core::{Chunk, Error, ErrorKind, Result};
 
 use crate::violation;
 
@@ -9,7 +9,7 @@ pub const VERSION: u8 = 1;
 pub const MAX_PAYLOAD: usize = 4 << 20;
 
 /// The largest payload of a data frame.
-pub const MAX_DATA: usize = 256 << 10;
+pub const MAX_DATA: usize = Chunk::SIZE;
 
 /// How much a sender may have in flight on one stream, by [`cost`]. It may start a frame while any
 /// of its window is left.

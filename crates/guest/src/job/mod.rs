@@ -9,8 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use pinfold_core::{
-    Channel, Command, CommandId, CommandInfo, Context, Error, ErrorKind, Exit, Outcome, Result,
-    TerminalSize,
+    Channel, Chunk, Command, CommandId, CommandInfo, Context, Error, ErrorKind, Exit, Outcome,
+    Result, TerminalSize,
 };
 use pinfold_wire::{Kind, Reply, decode};
 use rustix::event::epoll::{self, EventFlags};
@@ -63,6 +63,8 @@ pub(crate) struct Job {
     number: u64,
     /// File operations have none, and are forgotten as soon as they are over.
     pub(crate) label: Option<Label>,
+    /// Whether it is a file operation that takes up space.
+    pub(crate) stores: bool,
     /// Until it is reaped.
     pub(crate) leader: Option<i32>,
     report: Option<UnixStream>,
@@ -112,6 +114,7 @@ impl Job {
         let mut job = Self {
             number: start.number,
             label,
+            stores: work.stores(),
             leader: None,
             report: None,
             input: None,
@@ -212,13 +215,7 @@ impl Job {
     }
 
     /// Takes a frame from an attached host.
-    pub(crate) fn receive(
-        &mut self,
-        from: Address,
-        kind: Kind,
-        payload: Vec<u8>,
-        peers: &mut Peers,
-    ) {
+    pub(crate) fn receive(&mut self, from: Address, kind: Kind, payload: Chunk, peers: &mut Peers) {
         match (kind, &mut self.input, &payload[..]) {
             (Kind::Data, Some(feed), _) => feed.push(from, payload),
             (Kind::Data, None, _) => pipes::give_credit(peers, from, payload.len()),

@@ -81,8 +81,9 @@ impl Disks {
         Some(if len > SMALL_ALLOCATION { libc::ENOSPC } else { libc::EOPNOTSUPP })
     }
 
-    /// Returns the jobs to kill, and when to look again.
-    pub(super) fn patrol(&mut self) -> (Vec<(u64, Error)>, Duration) {
+    /// Returns the jobs to kill, and when to look again. `stores` tells the file operations that
+    /// write, whose counters are as hidden as the guest's own.
+    pub(super) fn patrol(&mut self, stores: impl Fn(u64) -> bool) -> (Vec<(u64, Error)>, Duration) {
         self.promised = 0;
         let (mut wait, mut shrinking) = (LATEST, None);
         for Watched { disk, last, at_breach } in &mut self.watched {
@@ -101,7 +102,8 @@ impl Disks {
             self.counters = None;
             return (Vec::new(), wait);
         }
-        let activity = self.activity_by_job();
+        let mut activity = self.activity_by_job();
+        activity.iter_mut().for_each(|(job, activity)| activity.written += u64::from(stores(*job)));
         let Some((reserve, free)) = shrinking else { return (Vec::new(), wait) };
         // Directories and inodes are charged to nobody. When half of the reserve has gone and no
         // writer shows, time spent in the kernel is the only trace that is left.

@@ -73,11 +73,16 @@ impl Watchdog {
     }
 
     /// Looks, if it is time. Returns the jobs to kill, and why.
-    pub(crate) fn patrol(&mut self, workload: &Workload, now: Duration) -> Vec<(u64, Error)> {
+    pub(crate) fn patrol(
+        &mut self,
+        workload: &Workload,
+        now: Duration,
+        stores: impl Fn(u64) -> bool,
+    ) -> Vec<(u64, Error)> {
         if self.next_patrol().is_none_or(|next| next > now) {
             return Vec::new();
         }
-        let (mut offenders, mut wait) = self.disks.patrol();
+        let (mut offenders, mut wait) = self.disks.patrol(stores);
         if workload.cgroup.is_none() {
             let pids = procs::pids();
             let stats: Vec<_> = pids.iter().map(|pid| procs::stat(*pid)).collect();
