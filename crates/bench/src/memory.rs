@@ -1,5 +1,6 @@
 //! Many sandboxes at once.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::Result;
@@ -33,6 +34,9 @@ pub(crate) fn idle(bed: &Bed) -> Result {
     let kern = |name: &str| launch(&mut bed.in_rootfs("kern", &["box", name, "--detach"], &sleep));
     let each = |start: &dyn Fn(&str) -> Result, tool: &str, end: &str| -> Result<f64> {
         let names: Vec<String> = (0..COUNT).map(|_| unique_name()).collect();
+        // Or what an earlier round left in the kernel's caches would be used again, uncounted.
+        finish(&mut Command::new("sync"))?;
+        std::fs::write("/proc/sys/vm/drop_caches", "2")?;
         let before = settled_use()?;
         names.iter().try_for_each(|name| start(name))?;
         let growth = settled_use()? - before;
