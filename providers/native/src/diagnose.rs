@@ -15,6 +15,9 @@ use crate::cgroups::Hierarchy;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 15);
 
+/// Whether a probe ended as it should.
+type Passes = fn(&Outcome) -> bool;
+
 /// Names the setting behind a start that the kernel refused.
 pub(crate) fn explain(error: Error) -> Error {
     if error.hint().is_some()
@@ -92,7 +95,7 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
     let disk =
         format!("a soft watchdog keeps the host's last {reserve} free, and `--disk` is refused");
     let out_of_memory = |outcome: &Outcome| matches!(outcome, Outcome::OutOfMemory { .. });
-    let probes: [(_, _, _, fn(&Outcome) -> bool, _, &str); 5] = [
+    let probes: [(_, _, _, Passes, _, &str); 5] = [
         (
             Feature::MemoryLimit,
             Spec::new().memory(16 * MIB),
@@ -170,12 +173,7 @@ async fn mounts(native: &Native) -> Result<String> {
     Ok("ro refused a write, cow kept one private, rw passed one on".into())
 }
 
-async fn expect(
-    native: &Native,
-    spec: Spec,
-    script: &str,
-    passes: fn(&Outcome) -> bool,
-) -> Result<()> {
+async fn expect(native: &Native, spec: Spec, script: &str, passes: Passes) -> Result<()> {
     let id = SandboxId::random();
     let sandbox = native.create(&id, &spec).await?;
     let outcome = run(&*sandbox.connection, script).await;
