@@ -1,4 +1,5 @@
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,11 @@ pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
     }
 }
 
+/// The hasher's keys are random, but a forked process has the same ones as its parent.
+fn random() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}
+
 macro_rules! id {
     ($(#[$meta:meta])* $name:ident, $what:literal) => {
         $(#[$meta])*
@@ -30,7 +36,7 @@ macro_rules! id {
         impl $name {
             /// A new id of 64 random bits.
             pub fn random() -> Self {
-                Self(format!("{:016x}", getrandom::u64().expect("the system has no randomness")))
+                Self(format!("{:016x}", random()))
             }
 
             /// The id as text.

@@ -120,7 +120,7 @@ impl Server {
                 jobs: Jobs::default(),
                 serial: 0,
                 clock: Clock::start(),
-                spare: Spare::Due(SPARE_DELAY),
+                spare: Spare::Due(Duration::ZERO),
                 pause: None,
                 more_to_reap: false,
                 done: false,
@@ -143,6 +143,8 @@ impl Server {
                 self.handle(event.data.into(), event.flags);
             }
         }
+        // Our exit tears the namespaces down, which the host's own should not queue behind.
+        std::thread::sleep(Duration::from_micros(600));
         Ok(())
     }
 

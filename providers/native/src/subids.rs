@@ -36,7 +36,7 @@ pub(crate) fn detect() -> Result<[IdRange; 2], Shortfall> {
         })?;
         let missing =
             || shortfall(format!("{helper} is not installed"), "install uidmap (or shadow-utils)");
-        Ok(IdRange { start, count, helper: system_program(helper).ok_or_else(missing)? })
+        Ok(IdRange { start, count, helper: Some(system_program(helper).ok_or_else(missing)?) })
     };
     let ranges = [range("/etc/subuid", "newuidmap")?, range("/etc/subgid", "newgidmap")?];
     if rustix::thread::no_new_privs().unwrap_or(false) {

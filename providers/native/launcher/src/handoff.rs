@@ -1,4 +1,4 @@
-//! What the warden sends to init, in two parts so that init can start on the first.
+//! What the warden sends to init, in three parts so that init can start on the first.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -33,6 +33,10 @@ pub(crate) struct Files {
 /// those of [`cgroup::create`](crate::warden::cgroup::create).
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Limits;
+
+/// The last part. Its descriptor is the network namespace.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Network(pub(crate) pinfold_core::Result<()>);
 
 /// The descriptors of one message, in order.
 pub(crate) struct Descriptors(std::vec::IntoIter<OwnedFd>);

@@ -8,10 +8,11 @@
 //! - **init** is PID 1 of the new namespaces, builds the root filesystem, gives up its privileges
 //!   and turns into the guest.
 //!
-//! The two work at the same time, and meet in [`handoff`].
+//! The two work at the same time, and meet in `handoff`.
 
 mod handoff;
 mod init;
+mod placement;
 mod seccomp;
 mod sys;
 mod warden;

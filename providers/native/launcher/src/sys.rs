@@ -44,23 +44,20 @@ pub(crate) fn execute(program: BorrowedFd<'_>, name: &CStr) -> io::Error {
     io::Error::last_os_error()
 }
 
-/// Moves the calling thread into a new network namespace.
+/// Moves the caller into a new network namespace.
 pub(crate) fn unshare_network() -> io::Result<()> {
     // SAFETY: this flag touches neither memory nor descriptors.
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }
 
-/// Brings up `lo` in the network namespace of `socket`, and returns that namespace.
-pub(crate) fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
-    const SIOCGSKNS: libc::Ioctl = 0x894c;
-    // SAFETY: all zeroes is a valid `ifreq`, which is what the first request reads. The second
-    // takes no argument, and returns a descriptor that has no other owner.
+/// Brings up `lo` in the network namespace of `socket`.
+pub(crate) fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: all zeroes is a valid `ifreq`, which is what the request reads.
     unsafe {
         let mut request = MaybeUninit::<libc::ifreq>::zeroed().assume_init();
         request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
         request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
-        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
-        Ok(OwnedFd::from_raw_fd(check(libc::ioctl(socket.as_raw_fd(), SIOCGSKNS))?))
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)).map(drop)
     }
 }
 

@@ -143,8 +143,9 @@ pub struct IdRange {
     pub start: u32,
     /// How many ids it has.
     pub count: u32,
-    /// The set-id program that maps it: `newuidmap` or `newgidmap`.
-    pub helper: PathBuf,
+    /// The set-id program that maps it: `newuidmap` or `newgidmap`. None is needed from inside a
+    /// namespace that has the range.
+    pub helper: Option<PathBuf>,
 }
 
 /// The directories of a workload's cgroup. This is part of the stored record.

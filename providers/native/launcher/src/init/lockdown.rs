@@ -11,8 +11,6 @@ use rustix::io::Errno;
 use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid};
 use rustix::thread::{self, CapabilitySet as Caps, CapabilitySets};
 
-use crate::{seccomp, sys};
-
 /// What root may do inside: enough for package managers, `sudo` and servers.
 const WORKLOAD: Caps = Caps::CHOWN
     .union(Caps::DAC_OVERRIDE)
@@ -33,12 +31,6 @@ const GUEST_ONLY: Caps = Caps::SYS_ADMIN.union(Caps::SYS_PTRACE).union(Caps::SYS
 /// Enough for any build, and few enough for programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65_536;
 
-pub(super) struct Locked {
-    pub(super) capabilities: Caps,
-    pub(super) key: u64,
-    pub(super) allocations: OwnedFd,
-}
-
 pub(super) fn random() -> io::Result<u64> {
     let mut bytes = [0; 8];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
@@ -48,7 +40,7 @@ pub(super) fn random() -> io::Result<u64> {
 pub(super) fn keep_capabilities_across_exec() -> io::Result<()> {
     let sets = thread::capabilities(None)?;
     thread::set_capabilities(None, CapabilitySets { inheritable: sets.permitted, ..sets })?;
-    let mut needed = (WORKLOAD | GUEST_ONLY | Caps::NET_ADMIN).iter();
+    let mut needed = (WORKLOAD | GUEST_ONLY).iter();
     Ok(needed
         .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?)
 }
@@ -70,19 +62,12 @@ pub(super) fn take_identity(ids: &Ids, warden: &UnixStream) -> io::Result<()> {
     }
 }
 
-/// `settings` is a writable view of the sandbox's `/proc/sys`.
-pub(super) fn lock(settings: OwnedFd, writes_to_host: bool) -> io::Result<Locked> {
-    let set = |path: &str, value: &[u8]| {
-        rustix::io::write(
-            rustix::fs::openat(&settings, path, OFlags::WRONLY, Mode::empty())?,
-            value,
-        )
-    };
+/// Returns the workload's capabilities. `settings` is a writable view of the sandbox's `/proc/sys`.
+pub(super) fn drop_privileges(settings: OwnedFd, writes_to_host: bool) -> io::Result<Caps> {
     // Seccomp refuses them too.
-    set("user/max_user_namespaces", b"0")?;
-    // As under Docker, any user may listen on any port.
-    set("net/ipv4/ip_unprivileged_port_start", b"0")?;
-    drop(settings);
+    let nesting =
+        rustix::fs::openat(settings, "user/max_user_namespaces", OFlags::WRONLY, Mode::empty())?;
+    rustix::io::write(nesting, b"0")?;
     limit_resources()?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
@@ -101,11 +86,7 @@ pub(super) fn lock(settings: OwnedFd, writes_to_host: bool) -> io::Result<Locked
         None,
         CapabilitySets { effective: kept, permitted: kept, inheritable: Caps::empty() },
     )?;
-
-    // With CAP_SYS_ADMIN this needs no `no_new_privs`, so `sudo` works inside.
-    let key = random()?;
-    let allocations = sys::install_filter(&seccomp::program(key, writes_to_host))?;
-    Ok(Locked { capabilities, key, allocations })
+    Ok(capabilities)
 }
 
 fn limit_resources() -> io::Result<()> {

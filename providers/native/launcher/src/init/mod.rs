@@ -3,12 +3,11 @@
 mod layers;
 mod lockdown;
 pub(crate) mod mounts;
-mod network;
 mod root;
 pub(crate) mod system;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use pinfold_core::{Context, MountMode, Result};
@@ -17,14 +16,13 @@ use pinfold_guest::{Config, Workload};
 use pinfold_native_plan::{HOSTNAME, Ids, Plan, Report};
 use pinfold_wire::record;
 use rustix::mount::MountAttrFlags;
-use rustix::thread::{self, CpuSet};
+use rustix::thread::{self, CpuSet, LinkNameSpaceType};
 
 use self::layers::Layers;
-use self::network::Network;
 use self::root::{Entered, Root};
-use crate::handoff::{self, Descriptors, Files, Limits};
+use crate::handoff::{self, Descriptors, Files, Limits, Network};
 use crate::warden::cgroup;
-use crate::{INIT_NAME, sys};
+use crate::{INIT_NAME, seccomp, sys};
 
 /// Init's exit code when the sandbox never became ready.
 pub(crate) const FAILED: i32 = 2;
@@ -57,13 +55,12 @@ fn start_again_read_only(channel: &UnixStream, plan: &Plan) -> io::Result<()> {
 
 /// The warden kills us as soon as `channel` closes, so that must not happen before we exit.
 fn build_and_serve(channel: &UnixStream, prepared: io::Result<()>) -> i32 {
-    let network = Network::begin();
     let _ = thread::set_name(INIT_NAME);
     let Ok((files, mut fds)) = handoff::receive::<Files>(channel) else { return FAILED };
     let Ok(mut host) = fds.take::<UnixStream>() else { return FAILED };
     let built = prepared
         .context("cannot use the new user namespace")
-        .and_then(|()| build(files, fds, channel, &host, network));
+        .and_then(|()| build(files, fds, channel, &host));
     match built {
         Ok(config) => {
             // A detached sandbox lives on even if its creator is no longer there to hear this.
@@ -78,13 +75,20 @@ fn build_and_serve(channel: &UnixStream, prepared: io::Result<()>) -> i32 {
     }
 }
 
+fn join_network(channel: &UnixStream) -> io::Result<()> {
+    let (Network(made), mut fds) = handoff::receive(channel)?;
+    made?;
+    let namespace: OwnedFd = fds.take()?;
+    Ok(thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+}
+
 fn build(
     files: Files,
     fds: Descriptors,
     channel: &UnixStream,
     host: &UnixStream,
-    network: Network,
 ) -> Result<Config> {
+    const LOCKDOWN: &str = "cannot lock the sandbox down";
     let Files { plan, scaffold } = files;
     rustix::system::sethostname(HOSTNAME.as_bytes())
         .context("cannot use the new user namespace")?;
@@ -106,11 +110,14 @@ fn build(
     };
     let (listener, cgroup) = limits().context("the sandbox's warden has died")?;
     let Entered { disks, settings } = root.enter()?;
-    network.join().context("cannot create a network namespace")?;
 
     let writes_to_host = plan.mounts.iter().any(|mount| mount.mode == MountMode::ReadWrite);
-    let locked =
-        lockdown::lock(settings, writes_to_host).context("cannot lock the sandbox down")?;
+    let capabilities = lockdown::drop_privileges(settings, writes_to_host).context(LOCKDOWN)?;
+    join_network(channel).context("the sandbox's warden has died")?;
+    // With CAP_SYS_ADMIN this needs no `no_new_privs`, so `sudo` works inside.
+    let key = lockdown::random().context(LOCKDOWN)?;
+    let allocations =
+        sys::install_filter(&seccomp::program(key, writes_to_host)).context(LOCKDOWN)?;
     let workload = Workload {
         cpus: plan.cpus.map(choose_cpus).transpose().context("cannot choose CPUs")?,
         env: plan.env,
@@ -119,11 +126,11 @@ fn build(
         cgroup,
         memory: plan.memory,
         pids: plan.pids,
-        capabilities: locked.capabilities,
-        key: locked.key,
+        capabilities,
+        key,
     };
     let creator = host.try_clone().context("cannot keep the link to the host")?;
-    Ok(Config { creator, listener, workload, disks, allocations: Some(locked.allocations) })
+    Ok(Config { creator, listener, workload, disks, allocations: Some(allocations) })
 }
 
 /// As many of our CPUs as `cpus` can keep busy, from a place that differs between sandboxes.

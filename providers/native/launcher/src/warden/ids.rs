@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use pinfold_core::{Context, Error, ErrorKind, Result};
@@ -116,11 +117,14 @@ pub(super) fn map(pid: Pid, ids: &Ids, place: Pair) -> Result<Mapping> {
         let extents = match ids {
             Ids::Root => swapped(place),
             Ids::Single => vec![[place, own, 1]],
-            Ids::Subordinate(ranges) => {
-                helpers.push(start_helper(pid, &ranges[index], place, own)?);
-                continue;
-            }
+            Ids::Subordinate(ranges) => around(&ranges[index], place, own),
         };
+        if let Ids::Subordinate(ranges) = ids
+            && let Some(helper) = &ranges[index].helper
+        {
+            helpers.push(start_helper(helper, pid, extents)?);
+            continue;
+        }
         write(
             file,
             &extents
@@ -156,11 +160,11 @@ fn around(range: &IdRange, place: u32, own: u32) -> Vec<Extent> {
     extents.into_iter().filter(|[.., count]| *count > 0).collect()
 }
 
-fn start_helper(pid: Pid, range: &IdRange, place: u32, own: u32) -> Result<Child> {
-    let numbers = around(range, place, own).into_iter().flatten().map(|number| number.to_string());
-    let mut helper = Command::new(&range.helper);
-    helper.arg(pid.as_raw_pid().to_string()).args(numbers).stderr(Stdio::piped());
-    helper.spawn().with_context(|| format!("cannot run `{}`", range.helper.display()))
+fn start_helper(program: &Path, pid: Pid, extents: Vec<Extent>) -> Result<Child> {
+    let mut helper = Command::new(program);
+    helper.arg(pid.as_raw_pid().to_string()).stderr(Stdio::piped());
+    helper.args(extents.into_iter().flatten().map(|number| number.to_string()));
+    helper.spawn().with_context(|| format!("cannot run `{}`", program.display()))
 }
 
 impl Mapping {
@@ -176,8 +180,7 @@ impl Mapping {
                 .with_hint("check this user's lines in /etc/subuid and /etc/subgid"));
             }
         }
-        let namespace = File::open(format!("/proc/{}/ns/user", self.pid.as_raw_pid()));
-        namespace.map(|file| Namespace(file.into())).context("the sandbox died as it started")
+        Namespace::of(self.pid).context("the sandbox died as it started")
     }
 }
 
@@ -185,6 +188,10 @@ impl Mapping {
 pub(super) struct Namespace(OwnedFd);
 
 impl Namespace {
+    pub(super) fn of(pid: Pid) -> io::Result<Self> {
+        File::open(format!("/proc/{}/ns/user", pid.as_raw_pid())).map(|file| Self(file.into()))
+    }
+
     /// One that no process lives in, mapped as by [`map`].
     pub(super) fn scratch(ids: &Ids, place: Pair) -> Result<Self> {
         let (ours, mut theirs) = UnixStream::pair().context("cannot make a socket")?;
@@ -229,7 +236,7 @@ mod tests {
 
     #[test]
     fn wherever_the_caller_goes_the_same_host_ids_are_used() {
-        let range = IdRange { start: 100_000, count: 65_536, helper: "".into() };
+        let range = IdRange { start: 100_000, count: 65_536, helper: None };
         for place in [0, 1, 1234, 65_535] {
             let mut ids = outside(&around(&range, place, 1000));
             assert_eq!(ids.remove(place as usize), 1000);

@@ -3,6 +3,8 @@
 pub(crate) mod cgroup;
 mod disk;
 pub(crate) mod ids;
+mod keeper;
+mod network;
 pub(crate) mod remove;
 mod scaffold;
 pub(crate) mod site;
@@ -22,6 +24,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use self::ids::Namespace;
 use self::site::Claim;
 use crate::handoff::{self, Files, Limits};
+use crate::placement::nudge;
 use crate::{init, sys};
 
 pub(crate) fn run(mut host: UnixStream) -> i32 {
@@ -34,7 +37,7 @@ pub(crate) fn run(mut host: UnixStream) -> i32 {
         return 1;
     };
     let report = match record::read(&mut host) {
-        Ok(Order::Launch(plan)) => match Warden::launch(&plan, &host) {
+        Ok(Order::Launch(mut plan)) => match Warden::launch(&mut plan, &host) {
             Ok(warden) => {
                 drop(host);
                 return warden.watch(*plan, &signals).map_or(1, |()| 0);
@@ -82,11 +85,13 @@ struct Warden {
 }
 
 impl Warden {
-    fn launch(plan: &Plan, host: &UnixStream) -> Result<Self, Report> {
-        // Init comes first, so that it can make the network namespace while we do the rest.
-        let start =
-            || Ok((watch_owner(plan)?, enter_home(&plan.site).and_then(|()| Init::start(plan))?));
-        let (owner, init) = start().map_err(Report::Failed)?;
+    fn launch(plan: &mut Plan, host: &UnixStream) -> Result<Self, Report> {
+        let owner =
+            enter_home(&plan.site).and_then(|()| watch_owner(plan)).map_err(Report::Failed)?;
+        if let Some(ids) = keeper::borrow(&plan.site.ids) {
+            plan.site.ids = ids;
+        }
+        let init = Init::start(plan).map_err(Report::Failed)?;
         let claim = Claim::new(plan).inspect_err(|_| {
             init.end(&plan.site);
         })?;
@@ -136,7 +141,7 @@ impl Warden {
             &Limits,
             &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
         );
-        Ok(())
+        network::provide(namespace, &self.init.channel)
     }
 
     /// Waits until the sandbox or its owner ends, or we are told to end it.
@@ -153,8 +158,15 @@ impl Warden {
     }
 
     fn finish(self, plan: &Plan, ending: Ending) -> Result<()> {
-        let ending =
-            if self.init.end(&plan.site) == Some(init::FAILED) { Ending::Failed } else { ending };
+        let ending = match self.init.end(&plan.site) {
+            Some(init::FAILED) => Ending::Failed,
+            // Its owner shut it down.
+            Some(0) => {
+                keeper::leave(&plan.site.ids);
+                Ending::Asked
+            }
+            _ => ending,
+        };
         plan.site.cgroups.iter().try_for_each(cgroup::remove)?;
         if let Some(namespace) = self.namespace.filter(|_| !matches!(plan.site.ids, Ids::Root)) {
             namespace.enter()?;
@@ -199,7 +211,10 @@ impl Init {
             // Otherwise each command makes one, rooted at the workload's cgroup.
             | if plan.site.cgroups.is_none() { libc::CLONE_NEWCGROUP } else { 0 };
         match ids::fork(&plan.site.ids, namespaces, cgroup.as_ref().map(AsFd::as_fd))? {
-            Some(pid) => Ok(Self { pid, channel }),
+            Some(pid) => {
+                nudge(pid);
+                Ok(Self { pid, channel })
+            }
             None => init::begin(theirs, plan),
         }
     }

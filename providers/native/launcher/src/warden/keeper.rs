@@ -1,0 +1,75 @@
+//! Keeping an ordinary user's subordinate ids at hand between runs.
+//!
+//! Mapping them takes two set-id programs, which cost a third of a start. So after a run that ends
+//! in good order, an idle process stays for a while in a namespace that has them mapped. A warden
+//! that enters it may map them itself. No sandbox depends on the keeper, and it may be killed at
+//! any time.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use pinfold_guest::sys::{block_signals, close_all_but, exit, fork};
+use pinfold_native_plan::layout::CACHE;
+use pinfold_native_plan::{IdRange, Ids};
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
+
+use super::ids::Namespace;
+
+/// How long a keeper stays after its last use.
+const IDLE: Duration = Duration::from_secs(30);
+
+/// The keeper holds a lock on this file, whose time says when it was last used.
+fn post([users, groups]: &[IdRange; 2]) -> PathBuf {
+    Path::new(CACHE)
+        .join(format!("keeper-{}+{}-{}+{}", users.start, users.count, groups.start, groups.count))
+}
+
+fn holder(post: &File) -> Option<Pid> {
+    fcntl_getlk(post, &Flock::from(FlockType::WriteLock)).ok()??.pid
+}
+
+/// Enters the keeper's namespace, if there is a keeper, and returns `ids` as they are seen there.
+pub(super) fn borrow(ids: &Ids) -> Option<Ids> {
+    let Ids::Subordinate(ranges) = ids else { return None };
+    let post = File::open(post(ranges)).ok()?;
+    let keeper = holder(&post)?;
+    // Only if it still holds the lock is this the process that we asked about.
+    Namespace::of(keeper).ok().filter(|_| holder(&post) == Some(keeper))?.enter().ok()?;
+    let _ = post.set_modified(SystemTime::now());
+    let within = ranges.clone().map(|range| IdRange { start: 1, helper: None, ..range });
+    Some(Ids::Subordinate(Box::new(within)))
+}
+
+/// Leaves a keeper behind, unless there is one. The caller must still be in the host's namespace.
+pub(super) fn leave(ids: &Ids) {
+    let Ids::Subordinate(ranges) = ids else { return };
+    if ranges[0].helper.is_some() && matches!(fork(0, None, 0), Ok(None)) {
+        exit(keep(ids, &post(ranges)).is_err().into());
+    }
+}
+
+fn keep(ids: &Ids, path: &Path) -> io::Result<()> {
+    close_all_but(&mut [])?;
+    block_signals(&[])?;
+    rustix::thread::set_name(c"pinfold-keeper")?;
+    let post = File::options().create(true).append(true).open(path)?;
+    if holder(&post).is_some() {
+        return Ok(());
+    }
+    Namespace::scratch(ids, (0, 0))?.enter()?;
+    std::env::set_current_dir("/")?;
+    // The lock comes last, since it tells others that the namespace is ready.
+    fcntl_lock(&post, FlockOperation::NonBlockingLockExclusive)?;
+    post.set_modified(SystemTime::now())?;
+    loop {
+        std::thread::sleep(Duration::from_secs(1));
+        let file = post.metadata()?;
+        let is_deleted = std::os::unix::fs::MetadataExt::nlink(&file) == 0;
+        if is_deleted || !file.modified()?.elapsed().is_ok_and(|idle| idle < IDLE) {
+            return Ok(());
+        }
+    }
+}
