@@ -69,17 +69,23 @@ pub(crate) async fn copy(client: &Client, source: &OsStr, destination: &OsStr) -
             pour(open(&sandbox, from).await?, rustix::stdio::stdout()).await
         }
         (Place::Inside(sandbox, from), Place::Host(to)) => {
-            if to.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir()) {
+            let is_standard = to
+                .parent()
+                .is_some_and(|dir| dir == Path::new("/dev/fd") || dir == Path::new("/dev"));
+            // An earlier copy out of a sandbox may have planted it.
+            if to.is_symlink() && !is_standard {
+                return Err(Error::invalid(format!("`{}` is a symbolic link", to.display()))
+                    .with_hint("name what it points to; for a directory, adding a `/` does that"));
+            }
+            if to
+                .metadata()
+                .is_ok_and(|file| !file.is_dir() && (to.is_symlink() || !file.is_file()))
+            {
                 let device = File::options()
                     .write(true)
                     .open(to)
                     .with_context(|| format!("cannot write `{}`", to.display()))?;
                 return pour(open(&sandbox, from).await?, device).await;
-            }
-            // An earlier copy out of a sandbox may have planted it.
-            if to.is_symlink() {
-                return Err(Error::invalid(format!("`{}` is a symbolic link", to.display()))
-                    .with_hint("name what it points to; for a directory, adding a `/` does that"));
             }
             sandbox.download(from, landing(from, to, to.is_dir())).await
         }

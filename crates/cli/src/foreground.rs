@@ -44,6 +44,16 @@ impl Signals {
         signals.collect::<io::Result<_>>().map(Self).context("cannot handle signals")
     }
 
+    /// Waits for one that asks us to end, and returns the exit status for it.
+    pub(crate) async fn ending(&mut self) -> u8 {
+        loop {
+            match self.next().await {
+                RESIZE => {}
+                number => return 128 + number,
+            }
+        }
+    }
+
     async fn next(&mut self) -> u8 {
         poll_fn(|context| {
             let ready = self.0.iter_mut().find_map(|(number, signal)| {
@@ -91,7 +101,7 @@ impl Foreground {
         };
         drop(raw);
         if !matches!(ended, Ok(Ok(_))) && !self.onlooker {
-            let _ = handle.kill().await;
+            give_up(&handle).await;
         }
         let output = match ended? {
             Ok(output) => output,
@@ -165,6 +175,11 @@ impl Foreground {
             }
         }
     }
+}
+
+/// Kills a command that we will no longer follow, without letting that hold us.
+pub(crate) async fn give_up(process: &ProcessHandle) {
+    let _ = timeout_at(Instant::now() + GRACE, process.kill()).await;
 }
 
 /// Returns only if the user detaches, or input was lost.

@@ -1,10 +1,10 @@
 //! `run`, `exec`, `shell` and `attach`.
 
-use pinfold::{Client, Command, Remains, Result, Sandbox};
+use pinfold::{Client, Command, CommandId, Remains, Result, Sandbox};
 use serde_json::json;
 
 use crate::args::{AttachArgs, CommandArgs, Environment, ExecArgs, Format, RunArgs, ShellArgs};
-use crate::foreground::{Foreground, Signals};
+use crate::foreground::{Foreground, Signals, give_up};
 use crate::{print, settings, terminal};
 
 fn command(args: &CommandArgs) -> Command {
@@ -34,10 +34,19 @@ fn foreground(command: &Command, format: Format) -> Foreground {
     }
 }
 
-async fn run_in(sandbox: &Sandbox, command: Command, format: Format) -> Result<u8> {
+async fn run_in(sandbox: &Sandbox, mut command: Command, format: Format) -> Result<u8> {
     let foreground = foreground(&command, format);
-    let signals = Signals::catch(foreground.terminal)?;
-    foreground.follow(sandbox.spawn(command).await?, signals).await
+    let mut signals = Signals::catch(foreground.terminal)?;
+    let handle = sandbox.process(command.id.get_or_insert_with(CommandId::random).clone());
+    // The workload can keep a command from starting, by stopping its process.
+    tokio::select! {
+        biased;
+        process = sandbox.spawn(command) => foreground.follow(process?, signals).await,
+        status = signals.ending() => {
+            give_up(&handle).await;
+            Ok(status)
+        }
+    }
 }
 
 pub(crate) async fn run(client: &Client, args: RunArgs) -> Result<u8> {

@@ -29,10 +29,20 @@ fn patiently<T>(
     }
 }
 
+/// Lets a pipe that carries much move it in fewer, larger steps. Any other file is left alone.
+fn widen_when_busy(fd: BorrowedFd<'_>, moved: &mut usize, len: usize) {
+    const WIDE: usize = 1 << 20;
+    if *moved < WIDE && *moved + len >= WIDE {
+        #[cfg(target_os = "linux")]
+        let _ = rustix::pipe::fcntl_setpipe_size(fd, WIDE);
+    }
+    *moved = moved.saturating_add(len);
+}
+
 pub(crate) fn input() -> ByteStream {
     let (sender, mut receiver) = mpsc::channel(IN_FLIGHT);
     spawn_blocking(move || {
-        let stdin = rustix::stdio::stdin();
+        let (stdin, mut moved) = (rustix::stdio::stdin(), 0);
         loop {
             let mut chunk = Chunk::new(Chunk::SIZE);
             let read =
@@ -40,6 +50,7 @@ pub(crate) fn input() -> ByteStream {
                     Ok(0) => return,
                     read => read.map(|len| chunk.freeze(len)).context("cannot read standard input"),
                 };
+            widen_when_busy(stdin, &mut moved, read.as_ref().map_or(0, Bytes::len));
             let failed = read.is_err();
             if sender.blocking_send(read).is_err() || failed {
                 return;

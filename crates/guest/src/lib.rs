@@ -34,6 +34,9 @@ pub use watchdog::GuardedDisk;
 
 /// What a launcher hands to the guest.
 pub struct Config {
+    /// An empty epoll instance. Its watches count against the user who made it, who should not be
+    /// one of the workload's.
+    pub epoll: OwnedFd,
     /// The stream to the host that started the sandbox.
     pub creator: UnixStream,
     /// Where later hosts connect.

@@ -63,6 +63,18 @@ impl Log {
         *self = Self::empty(self.end, REDUCED_CAPACITY);
     }
 
+    /// Undoes the lasting effect of [`Log::evict`], for a reader who must get every new byte.
+    pub(crate) fn restore(&mut self) {
+        if self.capacity == CAPACITY {
+            return;
+        }
+        let old = std::mem::replace(self, Self::empty(self.start, CAPACITY));
+        while self.end < old.end {
+            let (channel, mut bytes) = old.slice(self.end, old.end);
+            let _ = self.fill(channel, bytes.len(), |space| io::Read::read(&mut bytes, space));
+        }
+    }
+
     /// Frees the part of the ring that was never filled. Call it when nothing more can come.
     pub(crate) fn seal(&mut self) {
         self.ring.truncate(self.skew + (self.end - self.origin).min(self.capacity as u64) as usize);
@@ -152,6 +164,9 @@ mod tests {
                     Ok(len)
                 });
                 filled.unwrap();
+            }
+            if random.bool() {
+                log.restore();
             }
             log.seal();
             assert_eq!(log.start() as usize, model.len().saturating_sub(4096), "seed {seed}");

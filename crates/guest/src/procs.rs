@@ -4,13 +4,14 @@ use std::fs;
 
 use pinfold_core::Stats;
 
+fn numbered(dir: &str) -> impl Iterator<Item = i32> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// Every process but the guest, in rising order.
 pub(crate) fn pids() -> Vec<i32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(|pid| *pid != 1)
-        .collect()
+    numbered("/proc").filter(|pid| *pid != 1).collect()
 }
 
 /// The pid that was given out last.
@@ -56,8 +57,16 @@ pub(crate) fn stat(pid: i32) -> Stat {
         system_time: column(15) + column(17),
         own_time: column(14) + column(15),
         reaped_time: column(16) + column(17),
-        resident_bytes: column(24) * rustix::param::page_size() as u64,
+        resident_bytes: match rest.starts_with('Z').then(|| other_thread(pid)).flatten() {
+            Some(thread) => field(&read(thread, "status"), "VmRSS:") << 10,
+            None => column(24) * rustix::param::page_size() as u64,
+        },
     }
+}
+
+/// A process whose first thread has exited shows its memory only through another.
+fn other_thread(pid: i32) -> Option<i32> {
+    numbered(&format!("/proc/{pid}/task")).filter(|thread| *thread != pid).last()
 }
 
 /// What it, and the children that it has reaped, have written to disks.
@@ -69,7 +78,8 @@ pub(crate) fn written_bytes(pid: i32) -> u64 {
 pub(crate) fn memory(pids: &[i32]) -> (Vec<u64>, u64) {
     let (mut private, mut mapped) = (0, 0);
     let shares = pids.iter().map(|pid| {
-        let rollup = read(*pid, "smaps_rollup");
+        let rollup = |pid| Some(read(pid, "smaps_rollup")).filter(|text| !text.is_empty());
+        let rollup = rollup(*pid).or_else(|| rollup(other_thread(*pid)?)).unwrap_or_default();
         let [anonymous, swapped, shared] =
             ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"].map(|label| field(&rollup, label) << 10);
         private += anonymous + swapped;

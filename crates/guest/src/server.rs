@@ -70,6 +70,8 @@ impl From<EventData> for Token {
 /// How long the sandbox must stay empty before a spare child is made. A host that wants anything
 /// at once, a shutdown above all, has asked by then.
 const SPARE_DELAY: Duration = Duration::from_micros(500);
+/// The same after the first job, which is often the only one.
+const FIRST_SPARE_DELAY: Duration = Duration::from_millis(20);
 
 /// The next job's child, forked ahead of time. There is one only while the workload has no
 /// process, so nothing can see, stop or crowd it.
@@ -99,9 +101,8 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new(config: Config) -> Result<Self> {
-        let Config { creator, listener, workload, disks, allocations } = config;
+        let Config { epoll, creator, listener, workload, disks, allocations } = config;
         let set_up = || -> io::Result<Self> {
-            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             let children = sys::signal_fd(&[Signal::CHILD])?;
             listener.set_nonblocking(true)?;
             epoll::add(&epoll, &listener, Token::Listener.into(), EventFlags::IN | EventFlags::ET)?;
@@ -154,7 +155,7 @@ impl Server {
             self.reap();
         }
         let stores = |number| self.jobs.stores(number);
-        for (number, reason) in self.watchdog.patrol(&self.workload, self.clock.now(), stores) {
+        for (number, reason) in self.watchdog.patrol(&self.workload, stores) {
             match self.jobs.wake(number) {
                 Some(job) => job.kill(Outcome::Killed(Some(reason)), None),
                 None => drop(sweep::sweep(number)),
@@ -166,7 +167,11 @@ impl Server {
             return Some(Duration::ZERO);
         }
         if let Some(pause) = &self.pause {
-            return pause.hold(&self.workload);
+            return pause
+                .hold(&self.workload)
+                .into_iter()
+                .chain(self.watchdog.until_patrol())
+                .min();
         }
         let spare_due = match self.spare {
             Spare::Due(due) if due <= now => {
@@ -177,9 +182,12 @@ impl Server {
             Spare::Due(due) => Some(due),
             _ => None,
         };
-        let next = [turn, spare_due, self.watchdog.next_patrol()].into_iter().flatten().min();
+        let waits = [turn, spare_due].into_iter().flatten().map(|next| next.saturating_sub(now));
         // An hour fits the milliseconds that older kernels count in.
-        next.map(|next| next.saturating_sub(now).min(Duration::from_secs(3600)))
+        waits
+            .chain(self.watchdog.until_patrol())
+            .min()
+            .map(|wait| wait.min(Duration::from_secs(3600)))
     }
 
     fn handle(&mut self, token: Token, flags: EventFlags) {
@@ -209,6 +217,10 @@ impl Server {
         self.more_to_reap = false;
         for _ in 0..REAP_BATCH {
             match wait(WaitOptions::NOHANG) {
+                // It asked its parent to trace it, and we are no debugger.
+                Ok(Some((pid, status))) if status.stopped() => {
+                    sys::untrace(pid, status.stopping_signal())
+                }
                 // Another would only die as this one did.
                 Ok(Some((pid, _))) if self.spare_pid() == Some(pid.as_raw_pid()) => {
                     self.spare = Spare::Unwanted;
@@ -222,7 +234,9 @@ impl Server {
                     }
                 }
                 Err(Errno::CHILD) => {
-                    self.spare = Spare::Due(self.clock.now() + SPARE_DELAY);
+                    let delay =
+                        if self.jobs.started() > 1 { SPARE_DELAY } else { FIRST_SPARE_DELAY };
+                    self.spare = Spare::Due(self.clock.now() + delay);
                     return self.watchdog.stand_down();
                 }
                 Ok(None) | Err(_) => return,
@@ -329,7 +343,7 @@ impl Server {
         let number = child.as_ref().map_or(self.serial, |child| child.number);
         let start = Start { number, epoll: self.epoll.as_fd(), now, oom_kills };
         self.jobs.insert(number, Job::start(start, child, work, label));
-        self.watchdog.stand_to(now);
+        self.watchdog.stand_to();
         Ok(number)
     }
 

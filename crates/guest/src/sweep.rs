@@ -24,14 +24,14 @@ pub(crate) fn job_of(pid: i32) -> Option<u64> {
     ORIGIN.checked_sub(sys::lock_limit(pid).ok()?)
 }
 
-/// Kills every process of `job` that it finds, and says whether there was any.
+/// Kills every process of `job` that it finds, and returns them.
 ///
 /// Zombies count. A chain of processes that each fork and exit leaves them for the guest to reap,
 /// which it does not do meanwhile, so a sweep that finds nothing proves that the tree is gone.
-pub(crate) fn sweep(job: u64) -> bool {
+pub(crate) fn sweep(job: u64) -> Vec<i32> {
     let strike = |pid: &i32| job_of(*pid) == Some(job) && sys::kill(*pid, libc::SIGKILL).is_ok();
     let mut newest = procs::newest_pid();
-    let mut found = procs::pids().into_iter().filter(strike).count();
+    let mut found: Vec<i32> = procs::pids().into_iter().filter(strike).collect();
     for _ in 0..CHASES {
         let seen = std::mem::replace(&mut newest, procs::newest_pid());
         if seen == newest {
@@ -39,7 +39,7 @@ pub(crate) fn sweep(job: u64) -> bool {
         }
         // Probing by number is faster than any process can fork. Pids wrap around to 300.
         let first = if newest > seen { seen } else { 300 };
-        found += (first..=newest + 8).filter(strike).count();
+        found.extend((first..=newest + 8).filter(strike));
     }
-    found > 0
+    found
 }

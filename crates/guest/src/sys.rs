@@ -123,6 +123,13 @@ pub(crate) fn kill(target: i32, signal: i32) -> io::Result<()> {
     check(unsafe { libc::kill(target, signal) }).map(drop)
 }
 
+/// Lets go of a tracee that stopped for `signal`, and delivers that unless tracing caused it.
+pub(crate) fn untrace(pid: Pid, signal: Option<i32>) {
+    let signal = c_long::from(signal.filter(|signal| *signal != libc::SIGTRAP).unwrap_or(0));
+    // SAFETY: this request takes a number in place of a pointer, and touches no memory.
+    unsafe { libc::ptrace(libc::PTRACE_DETACH, pid.as_raw_pid(), 0usize, signal) };
+}
+
 /// Blocks exactly `signals`.
 pub fn block_signals(signals: &[Signal]) -> io::Result<libc::sigset_t> {
     let mut set = MaybeUninit::zeroed();

@@ -182,7 +182,18 @@ impl Native {
             if !entry.stopped {
                 self.retire(id, &entry, Keep::Everything).await?;
             }
-            let mut record = self.record(id, self.settle(&old.spec)?.detached())?;
+            // A workload that could write above one of its paths could have put a link there.
+            if self.settle(&old.spec)? != old.spec {
+                return Err(Error::new(
+                    ErrorKind::PermissionDenied,
+                    format!("cannot start `{id}`"),
+                )
+                .with_cause("a host path that it uses has been replaced by a symbolic link")
+                .with_hint(format!(
+                    "`pinfold inspect {id}` lists its paths; put the real one back"
+                )));
+            }
+            let mut record = self.record(id, old.spec.detached())?;
             record.created_ms = old.created_ms;
             if self.launch(id, &record, true).await?.is_ok() {
                 return Ok(());
@@ -317,12 +328,16 @@ struct Tie {
 
 #[async_trait]
 impl Lease for Tie {
-    async fn release(self: Box<Self>) -> Result<Remains> {
+    async fn release(mut self: Box<Self>) -> Result<Remains> {
         let killed = matches!(timeout(PATIENCE, self.link.shut_down()).await, Ok(Ok(())));
+        match killed {
+            // The guest is exiting, and the warden will notice.
+            true => self.warden.disown(),
+            false => self.warden.process.signal(Signal::TERM),
+        }
         if killed && self.keep == Keep::Nothing {
             return Ok(Remains::Gone);
         }
-        self.warden.process.signal(Signal::TERM);
         self.warden.process.ended().await;
         let kept = self.keep != Keep::Nothing && self.dialer.home.has(&self.dialer.id);
         Ok(if kept { Remains::Kept } else { Remains::Gone })

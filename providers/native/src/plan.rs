@@ -77,6 +77,11 @@ impl Native {
             id: id.clone(),
             name: record.and_then(|record| record.spec.name.clone()),
             record: encoded,
+            mount_points: record
+                .iter()
+                .flat_map(|it| &it.spec.mounts)
+                .map(|it| it.guest.clone())
+                .collect(),
             cgroups: record.and_then(|record| record.cgroups.clone()),
             ids: self.host.ids(),
         }

@@ -26,6 +26,7 @@ use crate::sweep::sweep;
 use crate::sys;
 
 const SUMMARY_CHARS: usize = 120;
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// One of a job's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +56,8 @@ pub(crate) struct Label {
 struct Hunt {
     next_sweep: Duration,
     pause: Duration,
+    /// What the last sweep killed.
+    found: Vec<i32>,
     /// Who asked, and gets an answer when the tree is gone.
     waiting: Vec<Address>,
 }
@@ -219,13 +222,7 @@ impl Job {
         match (kind, &mut self.input, &payload[..]) {
             (Kind::Data, Some(feed), _) => feed.push(from, payload),
             (Kind::Data, None, _) => pipes::give_credit(peers, from, payload.len()),
-            (Kind::End, Some(feed), _) => {
-                feed.end();
-                if let (None, Some(report)) = (&self.label, &mut self.report) {
-                    // This byte is how a write tells a complete input from a broken one.
-                    let _ = report.write(&[1]);
-                }
-            }
+            (Kind::End, Some(feed), _) => feed.end(),
             (Kind::Credit, _, &[a, b, c, d]) => {
                 self.readers.credit(from, u32::from_le_bytes([a, b, c, d]))
             }
@@ -309,6 +306,7 @@ impl Job {
         let first = Hunt {
             next_sweep: Duration::ZERO,
             pause: Duration::from_micros(500),
+            found: Vec::new(),
             waiting: Vec::new(),
         };
         self.hunt.get_or_insert(first).waiting.extend(waiter);
@@ -321,8 +319,16 @@ impl Job {
             self.kill(Outcome::TimedOut, None);
         }
         self.pursue(peers, now);
-        self.input.take_if(|feed| feed.flush(peers));
+        if self.input.take_if(|feed| feed.flush(peers)).is_some()
+            && let (None, Some(report)) = (&self.label, &mut self.report)
+        {
+            // This byte is how a write tells a complete input from a broken one.
+            let _ = report.write(&[1]);
+        }
 
+        if !self.readers.is_empty() && self.exit.is_none() {
+            self.log.restore();
+        }
         self.serve(peers, now);
         let (mut room, mut retry) = self.readers.room(&self.log, now);
         for source in self.outputs.iter_mut().filter(|source| source.ready) {
@@ -358,11 +364,17 @@ impl Job {
 
     fn pursue(&mut self, peers: &mut Peers, now: Duration) {
         let Some(hunt) = self.hunt.as_mut().filter(|hunt| hunt.next_sweep <= now) else { return };
-        if sweep(self.number) || self.leader.is_some() {
+        let found = sweep(self.number);
+        // A killed process stays while it is stuck in the kernel, or while another command's
+        // debugger holds it. It runs no more code, so we need not wait for ever.
+        let stuck = hunt.pause == LONGEST_PAUSE && found == hunt.found;
+        if !stuck && (!found.is_empty() || self.leader.is_some()) {
+            hunt.found = found;
             hunt.next_sweep = now + hunt.pause;
-            hunt.pause = (hunt.pause * 2).min(Duration::from_millis(50));
+            hunt.pause = (hunt.pause * 3 / 2).min(LONGEST_PAUSE);
             return;
         }
+        self.leader = None;
         for Address { peer, stream } in self.hunt.take().into_iter().flat_map(|hunt| hunt.waiting) {
             peers.get_mut(&peer).map(|peer| peer.reply(stream, &Reply::Done));
         }

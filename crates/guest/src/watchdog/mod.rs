@@ -6,7 +6,7 @@ mod disk;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pinfold_core::units::GIB;
 use pinfold_core::{Error, ErrorKind};
@@ -28,7 +28,8 @@ pub(crate) struct Watchdog {
     disks: Disks,
     allocations: Option<OwnedFd>,
     on_duty: bool,
-    next_patrol: Option<Duration>,
+    /// By the real clock: a pause without a freezer is one that the workload can slip.
+    next_patrol: Option<Instant>,
     own_oom_kills: u64,
 }
 
@@ -44,9 +45,9 @@ impl Watchdog {
     }
 
     /// The workload has a process.
-    pub(crate) fn stand_to(&mut self, now: Duration) {
+    pub(crate) fn stand_to(&mut self) {
         self.on_duty = true;
-        self.next_patrol.get_or_insert(now + SOONEST);
+        self.next_patrol.get_or_insert_with(|| Instant::now() + SOONEST);
     }
 
     /// The workload has none.
@@ -54,8 +55,9 @@ impl Watchdog {
         self.on_duty = false;
     }
 
-    pub(crate) fn next_patrol(&self) -> Option<Duration> {
-        self.next_patrol.filter(|_| self.on_duty)
+    pub(crate) fn until_patrol(&self) -> Option<Duration> {
+        let next = self.next_patrol.filter(|_| self.on_duty)?;
+        Some(next.saturating_duration_since(Instant::now()))
     }
 
     /// How many processes have been killed for memory, by the kernel or by us.
@@ -76,10 +78,9 @@ impl Watchdog {
     pub(crate) fn patrol(
         &mut self,
         workload: &Workload,
-        now: Duration,
         stores: impl Fn(u64) -> bool,
     ) -> Vec<(u64, Error)> {
-        if self.next_patrol().is_none_or(|next| next > now) {
+        if self.until_patrol() != Some(Duration::ZERO) {
             return Vec::new();
         }
         let (mut offenders, mut wait) = self.disks.patrol(stores);
@@ -93,7 +94,7 @@ impl Watchdog {
                 pids.iter().zip(stats.iter().map(|stat| stat.threads)),
             ));
         }
-        self.next_patrol = Some(now + wait);
+        self.next_patrol = Some(Instant::now() + wait);
         offenders
     }
 

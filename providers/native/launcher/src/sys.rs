@@ -74,17 +74,29 @@ pub(crate) fn restrict_mounts(
         propagation: libc::MS_PRIVATE,
         userns_fd: ids.map_or(0, |ids| ids.as_raw_fd() as u64),
     };
-    let (at, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of::<libc::mount_attr>());
+    set_mount_attributes(tree, libc::AT_RECURSIVE, &attributes)
+}
+
+/// Makes the topmost mount of `tree` writable.
+pub(crate) fn allow_writes(tree: BorrowedFd<'_>) -> io::Result<()> {
+    let attr_clr = libc::MOUNT_ATTR_RDONLY;
+    set_mount_attributes(
+        tree,
+        0,
+        &libc::mount_attr { attr_set: 0, attr_clr, propagation: 0, userns_fd: 0 },
+    )
+}
+
+fn set_mount_attributes(
+    tree: BorrowedFd<'_>,
+    flags: i32,
+    attributes: &libc::mount_attr,
+) -> io::Result<()> {
+    let (tree, flags, size) =
+        (tree.as_raw_fd(), flags | libc::AT_EMPTY_PATH, size_of::<libc::mount_attr>());
     // SAFETY: `attributes` is valid for the size given, and the path is a C string.
     check(unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            tree.as_raw_fd(),
-            c"".as_ptr(),
-            at,
-            &attributes,
-            size,
-        )
+        libc::syscall(libc::SYS_mount_setattr, tree, c"".as_ptr(), flags, attributes, size)
     })
     .map(drop)
 }

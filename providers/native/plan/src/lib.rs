@@ -64,6 +64,8 @@ pub struct Site {
     pub name: Option<String>,
     /// The content of its record.
     pub record: Vec<u8>,
+    /// Where its mounts appear inside, in the plan's order.
+    pub mount_points: Vec<PathBuf>,
     /// Its cgroups.
     pub cgroups: Option<Cgroups>,
     /// The host's ids that its files belong to.

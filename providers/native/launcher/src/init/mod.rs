@@ -15,6 +15,7 @@ use pinfold_guest::sys::{close_all_but, exit};
 use pinfold_guest::{Config, Workload};
 use pinfold_native_plan::{HOSTNAME, Ids, Plan, Report};
 use pinfold_wire::record;
+use rustix::event::epoll;
 use rustix::mount::MountAttrFlags;
 use rustix::thread::{self, CpuSet, LinkNameSpaceType};
 
@@ -93,6 +94,7 @@ fn build(
     rustix::system::sethostname(HOSTNAME.as_bytes())
         .context("cannot use the new user namespace")?;
     let layers = Layers::open(&plan, &scaffold, fds)?;
+    let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot start the guest")?;
     lockdown::take_identity(&plan.site.ids, channel)
         .context("cannot take the sandbox's user id")?;
     let root = Root::begin(&plan, layers)?;
@@ -130,7 +132,7 @@ fn build(
         key,
     };
     let creator = host.try_clone().context("cannot keep the link to the host")?;
-    Ok(Config { creator, listener, workload, disks, allocations: Some(allocations) })
+    Ok(Config { epoll, creator, listener, workload, disks, allocations: Some(allocations) })
 }
 
 /// As many of our CPUs as `cpus` can keep busy, from a place that differs between sandboxes.

@@ -18,11 +18,19 @@ pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_A
 
 const DEVPTS_MAGIC: fs::FsWord = 0x1cd1;
 
-/// A copy of the mount at `path`, and with `recursive` of those below it.
+/// A copy of the mount at `path`, and with `recursive` of those below it. The path was canonical
+/// when the client saw it, so a link in it is one that another sandbox has put there since.
 pub(crate) fn clone_tree(path: &Path, recursive: bool) -> io::Result<OwnedFd> {
     let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
-    Ok(mount::open_tree(CWD, path, flags)?)
+    let place = fs::openat2(
+        CWD,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?;
+    Ok(mount::open_tree(place, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
 }
 
 /// A new filesystem. An option with an empty value is a flag.

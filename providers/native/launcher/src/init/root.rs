@@ -7,15 +7,15 @@ use std::path::Path;
 use pinfold_core::{Context, Mount, MountMode, Result};
 use pinfold_guest::GuardedDisk;
 use pinfold_native_plan::Plan;
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, Mode, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 use rustix::mount::{self, UnmountFlags};
 use rustix::{process, stdio};
 
 use super::layers::Layers;
-use super::mounts::{self, INERT, READ_ONLY, attach};
+use super::mounts::{self, READ_ONLY, attach};
 use super::system;
-use crate::sys::restrict_mounts;
+use crate::sys::{allow_writes, restrict_mounts};
 
 /// The new root, which is the current directory but not yet `/`.
 pub(super) struct Root<'a> {
@@ -82,8 +82,12 @@ impl<'a> Root<'a> {
     }
 
     fn mount(&mut self, mount: &Mount, view: OwnedFd) -> io::Result<()> {
-        let flags = if mount.mode == MountMode::ReadOnly { READ_ONLY } else { INERT };
-        restrict_mounts(view.as_fd(), flags, None)?;
+        // Mounts below the top stay read-only in any mode: nothing would guard their free space.
+        let disk = fs::fstatvfs(&view)?;
+        restrict_mounts(view.as_fd(), READ_ONLY, None)?;
+        if mount.mode != MountMode::ReadOnly && !disk.f_flag.contains(StatVfsMountFlags::RDONLY) {
+            allow_writes(view.as_fd())?;
+        }
         let is_dir = mounts::is_directory(&view)?;
         attach(
             &view,
@@ -98,7 +102,6 @@ impl<'a> Root<'a> {
             MountMode::ReadOnly => {}
             MountMode::CopyOnWrite => self.private.push(fs::fstat(&view)?.st_dev),
             MountMode::ReadWrite => {
-                let disk = fs::fstatvfs(&view)?;
                 let reserve = self.plan.disk_reserve.min(disk.f_blocks * disk.f_frsize / 10);
                 self.disks.push(GuardedDisk { file: view, reserve });
             }

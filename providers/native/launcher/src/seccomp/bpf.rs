@@ -141,20 +141,35 @@ pub(super) fn compile(
         statement(BPF_RET, libc::SECCOMP_RET_KILL_PROCESS),
         statement(BPF_LD | BPF_W | BPF_ABS, NUMBER),
     ];
-    search(&ranges, &mut program);
+    // Installing takes time for every instruction, so ranges that share a rule share its code.
+    let mut jumps = Vec::new();
+    search(&ranges, &mut program, &mut jumps);
+    while let Some(&(_, _, rule)) = jumps.first() {
+        for (jump, branch, _) in jumps.extract_if(.., |(_, _, other)| *other == rule) {
+            land(&mut program, jump, branch);
+        }
+        rule.emit(&mut program);
+    }
     program
 }
 
-fn search(ranges: &[(u32, &Rule)], program: &mut Vec<sock_filter>) {
+/// Adds the search among two or more `ranges`, and notes the `jumps` that must lead to a rule.
+fn search<'a>(
+    ranges: &[(u32, &'a Rule)],
+    program: &mut Vec<sock_filter>,
+    jumps: &mut Vec<(usize, bool, &'a Rule)>,
+) {
     let (below, above) = ranges.split_at(ranges.len() / 2);
-    if below.is_empty() {
-        return above[0].1.emit(program);
-    }
     let jump = program.len();
     program.push(statement(BPF_JMP | BPF_JGE, above[0].0));
-    search(below, program);
-    land(program, jump, true);
-    search(above, program);
+    for (branch, half) in [(false, below), (true, above)] {
+        if let [(_, rule)] = half {
+            jumps.push((jump, branch, rule));
+        } else {
+            land(program, jump, branch);
+            search(half, program, jumps);
+        }
+    }
 }
 
 /// What the kernel would decide.

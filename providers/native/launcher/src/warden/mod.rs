@@ -17,7 +17,7 @@ use pinfold_core::{Context, Error, ErrorKind, Result};
 use pinfold_guest::sys::signal_fd;
 use pinfold_native_plan::{Ids, Keep, Order, Plan, Report, Site};
 use pinfold_wire::record;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 
@@ -154,6 +154,10 @@ impl Warden {
             watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let _ = rustix::io::retry_on_intr(|| poll(&mut fds, None));
         let asked = fds[1..].iter().any(|fd| !fd.revents().is_empty());
+        if fds.get(2).is_some_and(|owner| !owner.revents().is_empty()) {
+            // An owner that shut the guest down is often gone before the guest is.
+            let _ = poll(&mut fds[..2], Some(&Timespec { tv_sec: 0, tv_nsec: 5_000_000 }));
+        }
         self.finish(&plan, if asked { Ending::Asked } else { Ending::Died })
     }
 

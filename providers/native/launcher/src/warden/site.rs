@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use pinfold_core::{Context, MountMode, Result};
 use pinfold_native_plan::layout::{NAMES, RECORD, SANDBOXES, SOCKET, STOPPED};
 use pinfold_native_plan::{Ids, Keep, Plan, Report, Site};
-use rustix::fs::{AtFlags, Dir, FlockOperation, Gid, Mode, OFlags, Uid, openat, unlinkat};
+use rustix::fs::{AtFlags, FlockOperation, Gid, Mode, OFlags, Uid, openat, unlinkat};
 use rustix::io::Errno;
 
 use super::ids::ROOT_BASE;
@@ -166,7 +166,7 @@ impl Claim {
     pub(super) fn retire(self, site: &Site, keep: Keep, on_purpose: bool) -> Result<()> {
         let retired = match keep {
             Keep::Everything => self.shelve(on_purpose),
-            Keep::IfChanged if self.has_changes() => {
+            Keep::IfChanged if self.has_changes(site) => {
                 // A tied sandbox's writes were never synced.
                 let synced = rustix::fs::syncfs(&self.dir);
                 synced.map_err(Into::into).and_then(|()| self.shelve(true))
@@ -178,16 +178,14 @@ impl Claim {
     }
 
     /// Whether any `cow` mount was written to. In doubt, it was.
-    fn has_changes(&self) -> bool {
-        let names = |path: &str| -> rustix::io::Result<Vec<String>> {
-            let entries = Dir::new(openat(self.store(), path, DIRECTORY, Mode::empty())?)?;
-            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-        };
-        let changed = |name: &String| {
-            name == disk::IMAGE
-                || name.starts_with("upper-") && !names(name).is_ok_and(|dots| dots.len() == 2)
-        };
-        names(".").map_or(true, |names| names.iter().any(changed))
+    fn has_changes(&self, site: &Site) -> bool {
+        let store = PathBuf::from(format!("/proc/self/fd/{}", self.store().as_raw_fd()));
+        let mut mounts = site.mount_points.iter().enumerate();
+        store.join(disk::IMAGE).exists()
+            || mounts.any(|(index, guest)| {
+                let [upper, _] = layer_names(Some(index));
+                holds_changes(&store.join(upper), guest, &site.mount_points).unwrap_or(true)
+            })
     }
 
     fn shelve(&self, on_purpose: bool) -> io::Result<()> {
@@ -218,6 +216,26 @@ impl Claim {
             removed => Ok(removed?),
         }
     }
+}
+
+/// Whether `upper`, shown at `guest`, holds more than the way to other mounts, which we made.
+fn holds_changes(upper: &Path, guest: &Path, mount_points: &[PathBuf]) -> io::Result<bool> {
+    let entries = match fs::read_dir(upper) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        entries => entries?,
+    };
+    for entry in entries {
+        let entry = entry?;
+        let inside = guest.join(entry.file_name());
+        let on_the_way = entry.file_type()?.is_dir()
+            && mount_points.iter().any(|point| point.starts_with(&inside));
+        if !mount_points.contains(&inside)
+            && (!on_the_way || holds_changes(&entry.path(), &inside, mount_points)?)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// A POSIX lock, because others can ask which process holds it.
