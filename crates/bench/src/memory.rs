@@ -9,7 +9,7 @@ use crate::race::{heading, percentile, target};
 use crate::start::run_true;
 
 /// The sum of these lines of `/proc/meminfo`, in KiB.
-pub(crate) fn meminfo(labels: &[&str]) -> Result<f64> {
+fn meminfo(labels: &[&str]) -> Result<f64> {
     let text = std::fs::read_to_string("/proc/meminfo")?;
     let lines = text
         .lines()

@@ -11,7 +11,6 @@ use pinfold::Event;
 
 use crate::Result;
 use crate::bed::{Bed, finish, unique_name};
-use crate::memory::meminfo;
 use crate::race::{Race, target, timed};
 
 const SIZE: usize = 1 << 30;
@@ -51,24 +50,32 @@ fn feed(command: &mut Command) -> Result {
     check(SIZE, child.wait()?.success())
 }
 
+/// The anonymous memory of all processes whose names start with ours, in KiB.
+fn our_memory() -> Result<u64> {
+    let statuses = fs::read_dir("/proc")?
+        .flatten()
+        .filter_map(|entry| fs::read_to_string(entry.path().join("status")).ok());
+    let anonymous = |status: String| {
+        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    Ok(statuses.filter(|status| status.starts_with("Name:\tpinfold")).filter_map(anonymous).sum())
+}
+
 pub(crate) fn gibibyte(bed: &Bed) -> Result {
-    let (before, done) = (meminfo(&["AnonPages"])?, AtomicBool::new(false));
+    let done = AtomicBool::new(false);
     let peak = std::thread::scope(|scope| {
         let watcher = scope.spawn(|| {
             let sample = || {
-                std::thread::sleep(Duration::from_millis(50));
-                meminfo(&["AnonPages"]).ok().filter(|_| !done.load(Relaxed))
+                std::thread::sleep(Duration::from_millis(100));
+                our_memory().ok().filter(|_| !done.load(Relaxed))
             };
-            std::iter::from_fn(sample).fold(before, f64::max)
+            std::iter::from_fn(sample).fold(0, u64::max)
         });
         let raced = races(bed);
         done.store(true, Relaxed);
         raced.and_then(|()| Ok(watcher.join().map_err(|_| "the watcher panicked")?))
     })?;
-    println!(
-        "  the machine's anonymous memory grew by {:.0} MiB at most",
-        (peak - before) / 1024.0
-    );
+    println!("  pinfold's processes, and this one, held {} MiB at most", peak >> 10);
     Ok(())
 }
 

@@ -187,7 +187,7 @@ async fn relay_input(input: Option<Box<dyn Input>>, detachable: bool) -> Result<
     if let Some(mut input) = input {
         let mut chunks = stdio::input();
         while let Some(chunk) = chunks.try_next().await? {
-            match chunk.iter().position(|key| detachable && *key == DETACH_KEY) {
+            match detachable.then(|| chunk.iter().position(|key| *key == DETACH_KEY)).flatten() {
                 Some(typed) => return input.write(chunk.slice(..typed)).await,
                 None => input.write(chunk).await?,
             }

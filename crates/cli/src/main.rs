@@ -21,6 +21,11 @@ use crate::args::{Action, Cli};
 const FAILURE: u8 = 125;
 
 fn main() -> ! {
+    let client = Client::new();
+    // The provider's start overlaps with our own.
+    if std::env::args_os().nth(1).is_some_and(|action| action == "run") {
+        client.iter().for_each(Client::prepare);
+    }
     let cli = Cli::try_parse().unwrap_or_else(|error| {
         let _ = error.print();
         std::process::exit(if error.use_stderr() { FAILURE.into() } else { 0 });
@@ -30,14 +35,13 @@ fn main() -> ! {
     let status = runtime
         .as_ref()
         .map_err(Clone::clone)
-        .and_then(|runtime| runtime.block_on(perform(cli.action)));
+        .and_then(|runtime| runtime.block_on(perform(client?, cli.action)));
     // Without dropping the runtime, which would wait for any thread that is blocked on input.
     std::process::exit(status.unwrap_or_else(|error| print::error(&error)).into())
 }
 
 /// Returns the exit status.
-async fn perform(action: Action) -> Result<u8> {
-    let client = Client::new()?;
+async fn perform(client: Client, action: Action) -> Result<u8> {
     match action {
         Action::Run(args) => return run::run(&client, args).await,
         Action::Exec(args) => return run::exec(&client, args).await,

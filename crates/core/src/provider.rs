@@ -42,6 +42,9 @@ pub trait Provider: Send + Sync {
     /// Finds out by trying whether it works here.
     async fn check(&self) -> Vec<Check>;
 
+    /// A create is about to follow. Begins, without waiting, what it would need whatever its spec.
+    fn prepare(&self) {}
+
     /// Makes a sandbox under `id`.
     ///
     /// A known `id` makes nothing: with the same spec this connects, and with another it is a

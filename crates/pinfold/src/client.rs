@@ -83,6 +83,12 @@ impl Client {
         Ok(self.registry.open(provider)?.provider.check().await)
     }
 
+    /// Tells the default provider that a create is about to follow, so that it can get a head start
+    /// while the caller works out the spec. It needs no runtime.
+    pub fn prepare(&self) {
+        self.backends().take(1).flatten().for_each(|backend| backend.provider.prepare());
+    }
+
     /// Creates a sandbox, and returns once it is ready for commands.
     pub async fn create(&self, mut spec: Spec) -> Result<Sandbox> {
         // Neither is part of what must match when a create is repeated.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pinfold_core::{Capabilities, Error, ErrorKind, Feature, Isolation, Result, Shortfall};
 use pinfold_native_plan::Ids;
 
-use crate::cgroups::Hierarchy;
+use crate::cgroups::{Hierarchy, Scope};
 use crate::subids;
 
 /// The provider's one option: the free space to leave on the host's disk.
@@ -57,6 +57,10 @@ impl Host {
             subids::detect().map(|ranges| Ids::Subordinate(Box::new(ranges)))
         };
         Self { ids, cgroups: Hierarchy::detect(), mkfs }
+    }
+
+    pub(crate) fn scope(&self) -> Option<&Scope> {
+        self.cgroups.as_ref().ok()?.scope()
     }
 
     pub(crate) fn ids(&self) -> Ids {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pinfold_core::{Context, Error, ErrorKind, Result};
-use pinfold_native_plan::{Order, Report};
+use pinfold_native_plan::{Order, Report, nudge};
 use pinfold_wire::{decode, record};
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -53,10 +53,32 @@ pub(crate) struct Launch {
     complaints: Option<std::process::ChildStderr>,
 }
 
+/// A launcher that is waiting for its order. It exits if it is dropped.
+pub(crate) struct Idle {
+    child: Child,
+    socket: std::os::unix::net::UnixStream,
+}
+
+impl Idle {
+    fn start(launcher: &Path, scope: Option<&Scope>) -> io::Result<Self> {
+        let (socket, theirs) = std::os::unix::net::UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { child: spawn(launcher, scope, theirs.into())?, socket })
+    }
+
+    /// Starts one on another CPU, unless it would first have to be installed.
+    pub(crate) fn ahead(launcher: &Path, scope: Option<&Scope>) -> Option<Self> {
+        let idle = launcher.exists().then(|| Self::start(launcher, scope))?.ok()?;
+        nudge(Pid::from_child(&idle.child));
+        Some(idle)
+    }
+}
+
 impl Launch {
     pub(crate) async fn begin(
         launcher: &Path,
         scope: Option<&Scope>,
+        idle: Option<Idle>,
         order: &Order,
     ) -> Result<Self> {
         let order = record::to_bytes(order);
@@ -67,11 +89,11 @@ impl Launch {
             ));
         }
         let begin = async {
-            let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-            ours.set_nonblocking(true)?;
-            // As much as fits goes first, so that the launcher need not wait for us to wake.
-            let sent = (&ours).write(&order)?;
-            let mut child = spawn(launcher, scope, theirs.into())?;
+            let Idle { mut child, socket } =
+                idle.map_or_else(|| Idle::start(launcher, scope), Ok)?;
+            // As much as fits goes at once, without a turn of the runtime. If the launcher has
+            // died, the missing report says more than this error would.
+            let sent = (&socket).write(&order).unwrap_or(order.len());
             let complaints = child.stderr.take();
             let process = Arc::new(Process::open(Pid::from_child(&child))?);
             let warden = Warden { process: process.clone(), owner: Some(std::process::id()) };
@@ -79,7 +101,7 @@ impl Launch {
                 process.ended().await;
                 child.try_wait()
             });
-            let mut stream = UnixStream::from_std(ours)?;
+            let mut stream = UnixStream::from_std(socket)?;
             stream.write_all(&order[sent..]).await?;
             io::Result::Ok(Self { warden, stream, complaints })
         };

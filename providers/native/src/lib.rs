@@ -15,7 +15,7 @@ mod record;
 mod subids;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use pinfold_core::{
     Capabilities, Check, Connection, Created, Provider, Result, SandboxId, SandboxInfo, Spec,
@@ -24,6 +24,7 @@ use pinfold_core::{
 
 use crate::home::Home;
 use crate::host::Host;
+use crate::launcher::Idle;
 
 /// The name that this provider goes by.
 pub const NAME: &str = "native";
@@ -33,6 +34,7 @@ pub struct Native {
     home: Arc<Home>,
     host: Host,
     capabilities: Capabilities,
+    idle: Mutex<Option<Idle>>,
 }
 
 impl Native {
@@ -43,6 +45,7 @@ impl Native {
             home: Arc::new(Home::open(home.into())?),
             capabilities: host.capabilities(),
             host,
+            idle: Mutex::default(),
         })
     }
 }
@@ -55,6 +58,14 @@ impl Provider for Native {
 
     async fn check(&self) -> Vec<Check> {
         diagnose::check(self).await
+    }
+
+    fn prepare(&self) {
+        if let Ok(mut idle) = self.idle.lock()
+            && idle.is_none()
+        {
+            *idle = Idle::ahead(&self.home.launcher(), self.host.scope());
+        }
     }
 
     async fn create(&self, id: &SandboxId, spec: &Spec) -> Result<Created> {

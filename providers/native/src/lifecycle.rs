@@ -74,9 +74,14 @@ impl Native {
     ) -> Result<Result<Created, Report>> {
         self.host.check_caller()?;
         let plan = self.plan(id, record, restart)?;
-        let scope = self.host.cgroups.as_ref().ok().and_then(|hierarchy| hierarchy.scope());
-        let mut launch =
-            Launch::begin(&self.home.launcher(), scope, &Order::Launch(Box::new(plan))).await?;
+        let idle = self.idle.lock().ok().and_then(|mut idle| idle.take());
+        let mut launch = Launch::begin(
+            &self.home.launcher(),
+            self.host.scope(),
+            idle,
+            &Order::Launch(Box::new(plan)),
+        )
+        .await?;
         if record.spec.lifetime == Lifetime::Detached {
             launch.warden.disown();
         }
@@ -130,7 +135,7 @@ impl Native {
         };
         let site = Box::new(self.site(id, record.as_ref(), entry.encoded.clone()));
         let mut launch =
-            Launch::begin(&self.home.launcher(), None, &Order::Retire(site, keep)).await?;
+            Launch::begin(&self.home.launcher(), None, None, &Order::Retire(site, keep)).await?;
         match launch.report().await {
             Report::Ready => {
                 launch.warden.process.ended().await;

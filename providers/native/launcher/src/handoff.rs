@@ -36,7 +36,7 @@ pub(crate) struct Limits;
 
 /// The last part. Its descriptor is the network namespace.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Network(pub(crate) pinfold_core::Result<()>);
+pub(crate) struct Network;
 
 /// The descriptors of one message, in order.
 pub(crate) struct Descriptors(std::vec::IntoIter<OwnedFd>);

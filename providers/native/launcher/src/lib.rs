@@ -12,7 +12,6 @@
 
 mod handoff;
 mod init;
-mod placement;
 mod seccomp;
 mod sys;
 mod warden;

@@ -9,6 +9,7 @@ use std::ptr;
 
 use pinfold_guest::sys::check;
 use rustix::mount::MountAttrFlags;
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 /// Undoes what the caller ignored, as `nohup` does, which every command would inherit.
 pub(crate) fn reset_signals() {
@@ -42,6 +43,24 @@ pub(crate) fn execute(program: BorrowedFd<'_>, name: &CStr) -> io::Error {
         )
     };
     io::Error::last_os_error()
+}
+
+/// Runs `work` in a child that shares our memory and descriptors but has credentials and
+/// namespaces of its own, and waits for it. The caller must be its process's only thread.
+pub(crate) fn in_child(mut work: &mut dyn FnMut()) -> io::Result<()> {
+    extern "C" fn enter(work: *mut libc::c_void) -> libc::c_int {
+        // SAFETY: this is the pointer made below, whose owner is suspended until we exit.
+        unsafe { (*work.cast::<&mut dyn FnMut()>())() };
+        0
+    }
+    let mut stack = [MaybeUninit::<u128>::uninit(); 2048];
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::SIGCHLD;
+    // SAFETY: CLONE_VFORK suspends our only thread, so the child alone uses our memory, its
+    // thread-local part included. Its 32 KiB of stack are aligned, and ample for a few file calls.
+    let child = check(unsafe {
+        libc::clone(enter, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut work).cast())
+    })?;
+    Ok(waitpid(Pid::from_raw(child), WaitOptions::empty()).map(drop)?)
 }
 
 /// Moves the caller into a new network namespace.

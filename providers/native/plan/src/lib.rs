@@ -2,10 +2,14 @@
 //!
 //! The launcher is embedded in the provider, so these messages need no version.
 
+mod placement;
+
 use std::path::PathBuf;
 
 use pinfold_core::{Error, Mount, SandboxId};
 use serde::{Deserialize, Serialize};
+
+pub use placement::nudge;
 
 /// Names inside the provider's home.
 pub mod layout {

@@ -77,8 +77,7 @@ fn build_and_serve(channel: &UnixStream, prepared: io::Result<()>) -> i32 {
 }
 
 fn join_network(channel: &UnixStream) -> io::Result<()> {
-    let (Network(made), mut fds) = handoff::receive(channel)?;
-    made?;
+    let (Network, mut fds) = handoff::receive(channel)?;
     let namespace: OwnedFd = fds.take()?;
     Ok(thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
 }

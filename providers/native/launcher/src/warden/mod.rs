@@ -15,7 +15,7 @@ use std::os::unix::net::UnixStream;
 
 use pinfold_core::{Context, Error, ErrorKind, Result};
 use pinfold_guest::sys::signal_fd;
-use pinfold_native_plan::{Ids, Keep, Order, Plan, Report, Site};
+use pinfold_native_plan::{Ids, Keep, Order, Plan, Report, Site, nudge};
 use pinfold_wire::record;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
@@ -24,7 +24,6 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use self::ids::Namespace;
 use self::site::Claim;
 use crate::handoff::{self, Files, Limits};
-use crate::placement::nudge;
 use crate::{init, sys};
 
 pub(crate) fn run(mut host: UnixStream) -> i32 {

@@ -9,9 +9,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use pinfold_core::{Context, Result};
-use pinfold_guest::sys::{exit, fork};
 use rustix::net::{AddressFamily, SocketType, socket};
-use rustix::process::{WaitOptions, waitpid};
 
 use super::ids::Namespace;
 use crate::handoff::{self, Network};
@@ -21,19 +19,13 @@ const FAILURE: &str = "cannot create a network namespace";
 
 /// Makes one that belongs to `owner`, and sends it to init.
 pub(super) fn provide(owner: &Namespace, init: &UnixStream) -> Result<()> {
+    let mut made = Err(io::Error::other("its process was killed")).context(FAILURE);
     // A child, because root could not leave the user namespace again.
-    if let Some(child) = fork(0, None, 0).context(FAILURE)? {
-        return match waitpid(Some(child), WaitOptions::empty()).context(FAILURE)? {
-            Some((_, status)) if status.exit_status() == Some(0) => Ok(()),
-            _ => Err(io::Error::other("its process was killed")).context(FAILURE),
-        };
-    }
+    sys::in_child(&mut || made = owner.enter().and_then(|()| make().context(FAILURE)))
+        .context(FAILURE)?;
     // If init has failed meanwhile, it has told the host why.
-    let _ = match owner.enter().and_then(|()| make().context(FAILURE)) {
-        Ok(namespace) => handoff::send(init, &Network(Ok(())), &[namespace.as_fd()]),
-        Err(error) => handoff::send(init, &Network(Err(error)), &[]),
-    };
-    exit(0)
+    let _ = handoff::send(init, &Network, &[made?.as_fd()]);
+    Ok(())
 }
 
 fn make() -> io::Result<File> {

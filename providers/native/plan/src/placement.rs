@@ -5,7 +5,7 @@ use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 ///
 /// A scheduler that saves power or packs virtual CPUs queues it behind its parent, although the
 /// two have work to do at the same time.
-pub(crate) fn nudge(child: Pid) {
+pub fn nudge(child: Pid) {
     let Ok(allowed) = sched_getaffinity(None) else { return };
     let mut others = allowed;
     others.unset(sched_getcpu());
