@@ -33,7 +33,8 @@ struct CloneArgs {
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
-const NAMESPACES: i32 = libc::CLONE_NEWUSER
+/// Every flag of clone(2) that makes a namespace.
+pub const NAMESPACES: i32 = libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWIPC

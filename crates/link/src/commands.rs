@@ -124,7 +124,11 @@ impl Reader {
                 Ok(Incoming::Reply(_)) => return Err(out_of_turn()),
                 Err(error) if error.kind() == ErrorKind::Disconnected => {
                     let request = Request::Attach(self.id.clone(), self.offset);
-                    match self.link.reopen(self.instance, &request, error).await {
+                    match self.link.reopen(self.instance, &request, error.clone()).await {
+                        // Input has no offset, so what was on its way may be lost.
+                        Ok(opened) if opened.sender.is_some() && self.receiver.was_fed() => {
+                            return Err(error);
+                        }
                         Ok(opened) => self.receiver = opened.receiver,
                         Err(error) if error.kind() == ErrorKind::Lost => {
                             let duration = self.began.elapsed();

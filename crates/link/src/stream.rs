@@ -36,10 +36,13 @@ struct Handle {
     state: Arc<StreamState>,
     /// Whether the guest has sent its final reply, and so forgotten the stream.
     finished: AtomicBool,
+    /// Whether any input, or its end, was sent.
+    fed: AtomicBool,
 }
 
 impl Handle {
     fn send(&self, kind: Kind, payload: Bytes) {
+        self.fed.fetch_or(matches!(kind, Kind::Data | Kind::End), Relaxed);
         if !self.finished.load(Relaxed) {
             self.session.send(self.id, kind, payload);
         }
@@ -59,7 +62,7 @@ pub(crate) fn pair(
     state: Arc<StreamState>,
     incoming: UnboundedReceiver<(Kind, Bytes)>,
 ) -> (Sender, Receiver) {
-    let handle = Arc::new(Handle { session, id, state, finished: AtomicBool::new(false) });
+    let handle = Arc::new(Handle { session, id, state, finished: false.into(), fed: false.into() });
     (Sender(handle.clone()), Receiver { handle, incoming, owed: 0 })
 }
 
@@ -107,6 +110,10 @@ pub(crate) struct Receiver {
 }
 
 impl Receiver {
+    pub(crate) fn was_fed(&self) -> bool {
+        self.handle.fed.load(Relaxed)
+    }
+
     /// The next frame. [`Reply::Failed`] comes out as the error that it holds.
     pub(crate) async fn next(&mut self) -> Result<Incoming> {
         let handle = &*self.handle;

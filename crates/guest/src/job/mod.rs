@@ -1,32 +1,31 @@
 //! A child of the guest, with its input, its log and its readers: a command or a file operation.
 
+mod hunt;
+mod label;
 mod readers;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use pinfold_core::{
-    Channel, Chunk, Command, CommandId, CommandInfo, Context, Error, ErrorKind, Exit, Outcome,
-    Result, TerminalSize,
+    Channel, Chunk, Command, CommandInfo, Context, Error, ErrorKind, Exit, Outcome, Result,
+    TerminalSize,
 };
 use pinfold_wire::{Kind, Reply, decode};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::process::WaitStatus;
 
+use self::hunt::Hunt;
+pub(crate) use self::label::Label;
 use self::readers::{News, Readers};
 use crate::child::{Child, Work};
 use crate::log::Log;
 use crate::peer::{Address, Peers};
 use crate::pipes::{self, Ends, Feed, Source};
 use crate::server::Token;
-use crate::sweep::sweep;
 use crate::sys;
-
-const SUMMARY_CHARS: usize = 120;
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// One of a job's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,24 +41,6 @@ pub(crate) struct Start<'a> {
     pub(crate) epoll: BorrowedFd<'a>,
     pub(crate) now: Duration,
     pub(crate) oom_kills: u64,
-}
-
-/// What is remembered of a command.
-pub(crate) struct Label {
-    pub(crate) id: CommandId,
-    fingerprint: u64,
-    summary: String,
-    terminal: bool,
-}
-
-/// A tree that is being killed.
-struct Hunt {
-    next_sweep: Duration,
-    pause: Duration,
-    /// What the last sweep killed.
-    found: Vec<i32>,
-    /// Who asked, and gets an answer when the tree is gone.
-    waiting: Vec<Address>,
 }
 
 pub(crate) struct Job {
@@ -83,26 +64,6 @@ pub(crate) struct Job {
     outcome: Option<Outcome>,
     hunt: Option<Hunt>,
     exit: Option<Exit>,
-}
-
-fn fingerprint(command: &Command) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    command.hash(&mut hasher);
-    hasher.finish()
-}
-
-impl Label {
-    pub(crate) fn new(id: CommandId, command: &Command) -> Self {
-        let words = command.argv.iter().map(|word| word.to_string_lossy());
-        let line = words.take(SUMMARY_CHARS).collect::<Vec<_>>().join(" ");
-        let summary = line.chars().take(SUMMARY_CHARS).collect();
-        Self {
-            id,
-            fingerprint: fingerprint(command),
-            summary,
-            terminal: command.terminal.is_some(),
-        }
-    }
 }
 
 impl Job {
@@ -171,7 +132,7 @@ impl Job {
     }
 
     pub(crate) fn is_same(&self, command: &Command) -> bool {
-        self.label.as_ref().is_some_and(|label| label.fingerprint == fingerprint(command))
+        self.label.as_ref().is_some_and(|label| label.describes(command))
     }
 
     pub(crate) fn info(&self) -> Option<CommandInfo> {
@@ -303,13 +264,7 @@ impl Job {
         self.outcome.get_or_insert(outcome);
         // It may be too young to carry its mark.
         self.leader.inspect(|leader| drop(sys::kill(*leader, libc::SIGKILL)));
-        let first = Hunt {
-            next_sweep: Duration::ZERO,
-            pause: Duration::from_micros(500),
-            found: Vec::new(),
-            waiting: Vec::new(),
-        };
-        self.hunt.get_or_insert(first).waiting.extend(waiter);
+        self.hunt.get_or_insert_default().waiting.extend(waiter);
     }
 
     /// Does all that can be done now, with one read of each output so that no job holds the
@@ -363,20 +318,10 @@ impl Job {
     }
 
     fn pursue(&mut self, peers: &mut Peers, now: Duration) {
-        let Some(hunt) = self.hunt.as_mut().filter(|hunt| hunt.next_sweep <= now) else { return };
-        let found = sweep(self.number);
-        // A killed process stays while it is stuck in the kernel, or while another command's
-        // debugger holds it. It runs no more code, so we need not wait for ever.
-        let stuck = hunt.pause == LONGEST_PAUSE && found == hunt.found;
-        if !stuck && (!found.is_empty() || self.leader.is_some()) {
-            hunt.found = found;
-            hunt.next_sweep = now + hunt.pause;
-            hunt.pause = (hunt.pause * 3 / 2).min(LONGEST_PAUSE);
-            return;
-        }
-        self.leader = None;
-        for Address { peer, stream } in self.hunt.take().into_iter().flat_map(|hunt| hunt.waiting) {
-            peers.get_mut(&peer).map(|peer| peer.reply(stream, &Reply::Done));
+        let leader_lives = self.leader.is_some();
+        if let Some(hunt) = self.hunt.take_if(|hunt| hunt.advance(self.number, leader_lives, now)) {
+            self.leader = None;
+            hunt.announce(peers);
         }
     }
 

@@ -6,6 +6,7 @@ mod bpf;
 use std::ffi::c_long;
 
 use libc::{EAFNOSUPPORT, ENOSYS, ENOTTY, EPERM, EPROTONOSUPPORT};
+use pinfold_guest::sys::NAMESPACES;
 
 use self::bpf::Action::{Allow, Ask, Fail};
 use self::bpf::{Rule, Test};
@@ -26,18 +27,11 @@ pub(crate) fn program(key: u64, writes_to_host: bool) -> Vec<libc::sock_filter> 
 
 fn rules(key: u64) -> Vec<(c_long, Rule)> {
     let from_guest = || Test::is_wide(5, key);
-    let namespaces = libc::CLONE_NEWUSER
-        | libc::CLONE_NEWNS
-        | libc::CLONE_NEWPID
-        | libc::CLONE_NEWIPC
-        | libc::CLONE_NEWUTS
-        | libc::CLONE_NEWNET
-        | libc::CLONE_NEWCGROUP;
     let sharing = libc::CLONE_FILES | libc::CLONE_FS | libc::CLONE_SYSVSEM;
     vec![
         (
             libc::SYS_clone,
-            Rule::by_default(Allow).when([Test::has_any(0, namespaces as u32)], Fail(EPERM)),
+            Rule::by_default(Allow).when([Test::has_any(0, NAMESPACES as u32)], Fail(EPERM)),
         ),
         // Its flags are behind a pointer. Every libc falls back to `clone`.
         (libc::SYS_clone3, Rule::by_default(Fail(ENOSYS)).when(from_guest(), Allow)),
