@@ -35,12 +35,26 @@ pub(crate) fn cold(bed: &Bed) -> Result {
 }
 
 pub(crate) fn cold_as_user(bed: &Bed) -> Result {
-    let [pinfold, kern, _] = Race::new("One command in a fresh sandbox, cold, as an ordinary user")
-        .with("pinfold run", || finish(&mut bed.pinfold_run()))
-        .with("kern", || finish(&mut bed.kern_run()))
-        .with("bubblewrap", || finish(&mut bed.bwrap_run()))
-        .run(ROUNDS, REST)?;
+    // With its keeper dismissed each time, as after half a minute without a run.
+    let alone = bed.scratch.join("alone");
+    let without_keeper = || {
+        let took = timed(|| finish(bed.pinfold_run().env("PINFOLD_HOME", &alone)))?;
+        std::thread::sleep(REST);
+        let posts = std::fs::read_dir(alone.join("native/cache"))?.flatten();
+        let mut posts =
+            posts.filter(|entry| entry.file_name().to_string_lossy().starts_with("keeper-"));
+        posts.try_for_each(|post| std::fs::remove_file(post.path()))?;
+        Ok(took)
+    };
+    let [pinfold, first, kern, _] =
+        Race::new("One command in a fresh sandbox, cold, as an ordinary user")
+            .with("pinfold run", || finish(&mut bed.pinfold_run()))
+            .with_own_clock("pinfold run, ids not cached", without_keeper)
+            .with("kern", || finish(&mut bed.kern_run()))
+            .with("bubblewrap", || finish(&mut bed.bwrap_run()))
+            .run(ROUNDS, REST)?;
     target("against kern", kern / pinfold, 1.5);
+    target("ids not cached, against kern", kern / first, 1.5);
     Ok(())
 }
 
@@ -75,15 +89,33 @@ pub(crate) fn warm(bed: &Bed) -> Result {
     Ok(())
 }
 
+/// One core's share of the sustained rate.
+type Worker = fn(&Bed, usize) -> Result;
+
+const WORKERS: [(&str, Worker); 3] = [
+    ("pinfold run", |bed, runs| (0..runs).try_for_each(|_| finish(&mut bed.pinfold_run()))),
+    ("pinfold, library", in_library),
+    ("kern", |bed, runs| (0..runs).try_for_each(|_| finish(&mut bed.kern_run()))),
+];
+
+fn in_library(bed: &Bed, runs: usize) -> Result {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        for _ in 0..runs {
+            let sandbox = bed.client.create(bed.spec()).await?;
+            run_true(&sandbox).await?;
+            sandbox.release().await?;
+        }
+        Ok(())
+    })
+}
+
 pub(crate) fn sustained(bed: &Bed) -> Result {
     const RUNS: usize = 300;
     let cores = std::thread::available_parallelism()?.get();
-    let rate = |command: fn(&Bed) -> Command| -> Result<f64> {
+    let rate = |work: Worker| -> Result<f64> {
         let took = timed(|| {
             std::thread::scope(|scope| {
-                let workers: Vec<_> = (0..cores)
-                    .map(|_| scope.spawn(|| (0..RUNS).try_for_each(|_| finish(&mut command(bed)))))
-                    .collect();
+                let workers: Vec<_> = (0..cores).map(|_| scope.spawn(|| work(bed, RUNS))).collect();
                 workers
                     .into_iter()
                     .try_for_each(|worker| worker.join().map_err(|_| "a worker panicked")?)
@@ -94,16 +126,18 @@ pub(crate) fn sustained(bed: &Bed) -> Result {
         Ok((cores * RUNS) as f64 / took.as_secs_f64())
     };
     heading(&format!("Sustained create, run and destroy on {cores} cores, clean-up included"));
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let mut rates = WORKERS.map(|(name, _)| (name, Vec::new()));
     for _ in 0..5 {
-        ours.push(rate(Bed::pinfold_run)?);
-        theirs.push(rate(Bed::kern_run)?);
+        for ((_, work), (_, rates)) in WORKERS.iter().zip(&mut rates) {
+            rates.push(rate(*work)?);
+        }
     }
-    let [pinfold, kern] = [("pinfold run", ours), ("kern", theirs)].map(|(name, mut rates)| {
+    let [command_line, library, kern] = rates.map(|(name, mut rates)| {
         let median = percentile(&mut rates, 50);
         println!("  {name:34} median {median:9.0} /s   worst {:7.0} /s", rates[0]);
         median
     });
-    target("against kern", pinfold / kern, 2.0);
+    target("pinfold run against kern", command_line / kern, 2.0);
+    target("the library against kern", library / kern, 2.0);
     Ok(())
 }
