@@ -8,6 +8,8 @@ mod bed;
 mod cases;
 mod check;
 mod probe;
+#[cfg(test)]
+mod specification;
 
 use std::fmt;
 use std::path::PathBuf;

@@ -91,3 +91,17 @@ fn a_bad_copy_gives_one_error_and_writes_nothing() {
     }
     assert_eq!(bed.script("ls -A; cat file").ok(), "dir\nfile\nlink\nold");
 }
+
+#[test]
+fn a_copy_out_follows_no_link_but_the_standard_ones() {
+    let bed = Bed::with_box();
+    bed.ok("exec box -- sh -c 'echo text >/file'");
+    bed.script("mkfifo fifo; ln -s fifo to-fifo; ln -s /dev/null to-null; ln -s new dangling").ok();
+    for link in ["to-fifo", "to-null", "dangling"] {
+        bed.call(&format!("cp box:/file {link}")).fails_with("symbolic link");
+    }
+    assert!(!bed.path("new").exists());
+    assert_eq!(bed.ok("cp box:/file /dev/null"), "");
+    assert_eq!(bed.ok("cp box:/file /dev/stdout"), "text");
+    assert_eq!(bed.script("pinfold cp box:/file /dev/stdout | cat").ok(), "text");
+}

@@ -5,6 +5,7 @@ mod bed;
 mod copy;
 mod crashes;
 mod errors;
+mod keeper;
 mod manage;
 mod programs;
 mod removal;

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::bed::{Bed, wait_until};
+use crate::bed::{Bed, lacks, skip, wait_until};
 
 #[test]
 fn the_exit_status_tells_what_happened() {
@@ -149,5 +149,40 @@ fn a_run_that_changed_a_cow_mount_is_kept_unless_told_otherwise() {
     assert_eq!(bed.ok(&format!("exec {id} -- cat /work/file")), "new");
     assert_eq!(bed.read("project/file"), "old");
     bed.ok(&format!("rm {id}"));
+    bed.traces.assert_none();
+}
+
+#[test]
+fn a_mount_point_in_a_cow_mount_is_no_change() {
+    let bed = Bed::new();
+    bed.script("mkdir project data; touch note").ok();
+    let mounts = "--mount project:/work:cow --mount data:/work/new/data --mount note:/work/note";
+    assert_eq!(bed.call(&format!("run {mounts} -- true")).exits(0).stderr, "");
+    bed.traces.assert_none();
+    for change in ["touch /work/beside", "touch /work/new/beside", "mkdir /work/new/empty"] {
+        bed.ok(&format!("run --name box {mounts} -- {change}"));
+        assert_eq!(bed.state("box"), "stopped", "{change}");
+        bed.ok("rm box");
+    }
+    assert_eq!(bed.script("ls -A project").ok(), "");
+    bed.traces.assert_none();
+}
+
+#[test]
+fn a_filesystem_below_a_rw_mount_is_read_only() {
+    if !rustix::process::geteuid().is_root() {
+        return skip("only root can mount a filesystem");
+    }
+    if lacks(&["unshare", "mount"]) {
+        return;
+    }
+    let bed = Bed::new();
+    let script = "mkdir -p project/below; mount -t tmpfs none project/below
+        echo seen >project/below/file
+        pinfold run --mount project:/m:rw -- sh -c 'cat /m/below/file; touch /m/new /m/below/new'";
+    bed.write("script", script);
+    let ended = bed.script("unshare -m sh -e script").exits(1);
+    assert!(ended.stdout == "seen\n" && ended.stderr.contains("Read-only"), "{ended:#?}");
+    assert!(bed.path("project/new").exists());
     bed.traces.assert_none();
 }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, File};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
@@ -10,12 +10,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::inotify;
-use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
+use rustix::process::{
+    Flock, FlockType, Pid, Resource, Rlimit, Signal, fcntl_getlk, kill_process, setrlimit,
+};
 
 use crate::bed::{Bed, eventually};
 
 pub(crate) const WARDEN: &str = "pinfold-warden";
 pub(crate) const GUEST: &str = "pinfold-guest";
+pub(crate) const KEEPER: &str = "pinfold-keeper";
 
 pub(crate) struct Traces {
     /// The native provider's directory.
@@ -78,6 +81,16 @@ impl Traces {
         self.processes().iter().any(|(_, found)| found == name)
     }
 
+    /// The keeper of subordinate ids, and the file that it has locked.
+    pub(crate) fn keeper(&self) -> Option<(Pid, File)> {
+        entries(self.home.join("cache")).find_map(|entry| {
+            entry.file_name().to_str()?.starts_with("keeper-").then_some(())?;
+            let post = File::open(entry.path()).ok()?;
+            let pid = fcntl_getlk(&post, &Flock::from(FlockType::WriteLock)).ok()??.pid?;
+            self.processes().contains(&(pid, KEEPER.into())).then_some((pid, post))
+        })
+    }
+
     /// Says whether there were any.
     pub(crate) fn kill_all(&self) -> bool {
         let pids = self.processes().into_iter().map(|(pid, _)| pid);
@@ -101,9 +114,11 @@ impl Traces {
         found
     }
 
-    /// Every process, cgroup, mount, loop device, directory and name.
+    /// Every process, cgroup, mount, loop device, directory and name. The one keeper is a cache.
     fn list(&self) -> Vec<String> {
-        let processes = self.processes().into_iter().map(|(pid, name)| format!("{name} {pid:?}"));
+        let keeper = self.keeper().map(|(pid, _)| pid);
+        let processes = self.processes().into_iter().filter(|(pid, _)| Some(*pid) != keeper);
+        let processes = processes.map(|(pid, name)| format!("{name} {pid:?}"));
         let files = ["sandboxes", "names"].into_iter().flat_map(|dir| entries(self.home.join(dir)));
         let paths = files.map(|entry| entry.path()).chain(self.cgroups());
         let loops = entries("/sys/block").map(|it| read(it.path().join("loop/backing_file")));

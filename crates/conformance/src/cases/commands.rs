@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::{select, try_join_all};
-use pinfold::{Command, CommandId, ErrorKind, Outcome, TerminalSize};
+use pinfold::{Command, CommandId, ErrorKind, Outcome, Sandbox, TerminalSize};
 
 use crate::{Bed, Case, Checked, Probe, cases, ensure, read_until, refused, same};
 
@@ -31,6 +31,11 @@ pub(super) const CASES: &[Case] = cases![
     terminal_output_is_complete[Terminal],
     command_settings_win_over_the_sandboxes,
     settings_hold_on_a_terminal_and_after_resume[ManyUsers, Terminal, Pause],
+    asking_to_be_traced_does_not_lose_a_command,
+    kill_returns_although_a_debugger_holds_a_process,
+    closing_the_terminal_is_no_hang_up[Terminal],
+    any_command_starts_after_an_idle_moment[Terminal],
+    any_command_starts_with_room_for_one_process[Terminal, PidsLimit],
 ];
 
 /// Takes a lock that every descendant inherits, so that it is free only when all are dead.
@@ -320,4 +325,71 @@ async fn settings_hold_on_a_terminal_and_after_resume(bed: &Bed) -> Checked {
         sandbox.resume().await?;
     }
     Ok(())
+}
+
+async fn asking_to_be_traced_does_not_lose_a_command(bed: &Bed) -> Checked {
+    let sandbox = bed.sandbox().await?;
+    for (signal, outcome) in [("SIGUSR1", Outcome::Exited(7)), ("SIGTERM", Outcome::Signaled(15))] {
+        let script = format!(
+            "
+PTRACE_TRACEME = 0
+signal.signal(signal.SIGUSR1, lambda *_: os._exit(7))
+call('ptrace', PTRACE_TRACEME, 0, None, None)
+os.kill(os.getpid(), signal.{signal})
+time.sleep(999)"
+        );
+        same(sandbox.exec(sandbox.python_command(&script).await?).await?.outcome, outcome)?;
+    }
+    Ok(())
+}
+
+async fn kill_returns_although_a_debugger_holds_a_process(bed: &Bed) -> Checked {
+    let sandbox = bed.sandbox().await?;
+    let script = "
+PR_SET_PTRACER, ANYONE = 0x59616d61, ctypes.c_long(-1)
+if os.fork() == 0:
+    ctypes.CDLL(None).prctl(PR_SET_PTRACER, ANYONE, None, None, None)
+    with open('/tmp/pid', 'w') as file: file.write(str(os.getpid()))
+    print('ready')
+time.sleep(999)";
+    let mut victim = sandbox.launch(sandbox.python_command(script).await?).await?;
+    // It never waits, so nobody can reap what it traces.
+    let script = "
+PTRACE_SEIZE = 0x4206
+call('ptrace', PTRACE_SEIZE, int(open('/tmp/pid').read()), None, None)
+open('/tmp/debugger', 'w').write(str(os.getpid()))
+print('ready')
+time.sleep(999)";
+    let _debugger = sandbox.launch(sandbox.python_command(script).await?).await?;
+    victim.handle().kill().await?;
+    same(victim.wait().await?.outcome, Outcome::Killed(None))?;
+    sandbox.sh("kill -0 $(cat /tmp/debugger)").await.map(drop)
+}
+
+async fn closing_the_terminal_is_no_hang_up(bed: &Bed) -> Checked {
+    let command = Command::shell("exec <&- >&- 2>&-; sleep 1; exit 7");
+    let output = bed.sandbox().await?.exec(command.terminal(TerminalSize::default())).await?;
+    same(output.outcome, Outcome::Exited(7))
+}
+
+/// An idle guest holds a child that it forked ahead of time, which can take neither of these.
+async fn start_unusual_commands(sandbox: &Sandbox) -> Checked {
+    let (mut long, word) =
+        (Command::from(["sh", "-c", "echo $# ${#9}", "sh"]), "x".repeat(100_000));
+    long.argv.extend([word.as_str(); 10].map(Into::into));
+    let on_terminal = Command::shell("[ -t 1 ] && echo yes").terminal(TerminalSize::default());
+    let plain = Command::shell("echo plain");
+    for (command, expected) in [(long, "10 100000"), (on_terminal, "yes"), (plain, "plain")] {
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        same(sandbox.text(command).await?, expected)?;
+    }
+    Ok(())
+}
+
+async fn any_command_starts_after_an_idle_moment(bed: &Bed) -> Checked {
+    start_unusual_commands(&bed.sandbox().await?).await
+}
+
+async fn any_command_starts_with_room_for_one_process(bed: &Bed) -> Checked {
+    start_unusual_commands(&bed.create(bed.spec().pids(1)).await?).await
 }

@@ -3,14 +3,15 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
 
-use futures_util::future::select;
+use futures_util::future::{Either, select};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use pinfold::ErrorKind::{Conflict, InvalidInput, Io, NotFound, PermissionDenied};
 use pinfold::{Bytes, Change, ChangeKind, Command, Error, FileKind, MountMode, Stream};
 
 use super::noise;
-use crate::{Bed, Case, Checked, Probe, Stop, cases, ensure, refused, same};
+use crate::{Bed, Case, Checked, Probe, Stop, cases, ensure, eventually, refused, same};
 
 pub(super) const CASES: &[Case] = cases![
     content_of_any_size_round_trips,
@@ -28,6 +29,7 @@ pub(super) const CASES: &[Case] = cases![
     operations_act_as_the_sandboxes_user[ManyUsers],
     watch_reports_changes_in_new_directories[Watch],
     watch_stays_shallow_unless_told[Watch],
+    write_abandoned_during_a_pause_is_all_or_nothing[Detach, Pause],
 ];
 
 async fn content_of_any_size_round_trips(bed: &Bed) -> Checked {
@@ -250,4 +252,41 @@ async fn watch_stays_shallow_unless_told(bed: &Bed) -> Checked {
     let mut changes = sandbox.watch("/project", false).await?;
     sandbox.sh("touch dir/deep shallow").await?;
     same(until(&mut changes, ChangeKind::Created, "shallow").await?, [])
+}
+
+async fn write_abandoned_during_a_pause_is_all_or_nothing(bed: &Bed) -> Checked {
+    let sandbox = bed.create(bed.spec().detached().workdir("/project")).await?;
+    // More than a 1 MiB pipe holds, by less than the link's window: the end arrives, and some waits.
+    let content = Bytes::from(noise(1_300_000));
+    sandbox.write("file", "old").await?;
+    let host = bed.client().find(sandbox.id().as_str()).await?;
+    let host = host.ok_or_else(|| Stop::failed("the sandbox is not found"))?;
+    let (go, gate) = tokio::sync::oneshot::channel();
+    let (end, ended) = tokio::sync::oneshot::channel();
+    let rest = content.slice(1..);
+    let source = stream::iter([Ok(content.slice(..1))])
+        .chain(stream::once(async { gate.await.map_or(Ok(Bytes::new()), |()| Ok(rest)) }))
+        .chain(stream::once(async { end.send(()) }).filter_map(async |_| None));
+    let steps = async {
+        eventually("the write to begin", async || Ok(sandbox.stats().await?.pids > 0)).await?;
+        sandbox.pause().await?;
+        let _ = go.send(());
+        // With smaller buffers the end is never sent, and the same must hold.
+        let _ = tokio::time::timeout(Duration::from_secs(10), ended).await;
+        // The answer shows that all before it has arrived.
+        host.stats().await?;
+        Checked::Ok(())
+    };
+    match select(Box::pin(host.write_stream("file", Box::pin(source))), Box::pin(steps)).await {
+        Either::Left((early, _)) => return Err(Stop::failed(format!("it ended with {early:?}"))),
+        Either::Right((paused, _)) => paused?,
+    }
+    drop(host);
+    // Nothing tells when the sandbox has noticed. Too short a wait only makes the case easier.
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    sandbox.resume().await?;
+    eventually("the write to end", async || Ok(sandbox.stats().await?.pids == 0)).await?;
+    let found = sandbox.read("file").await?;
+    ensure!(found[..] == *b"old" || found[..] == content[..], "it has {} bytes", found.len());
+    same(sandbox.sh("ls -A").await?, "file")
 }

@@ -28,6 +28,7 @@ pub(super) const CASES: &[Case] = cases![
     pool_hands_out_fresh_sandboxes_and_refills,
     stats_follow_the_workload,
     removal_under_a_command_that_is_being_fed_loses_it[Stdin],
+    stats_count_a_process_whose_main_thread_exited,
 ];
 
 async fn repeated_create_gives_one_sandbox(bed: &Bed) -> Checked {
@@ -253,4 +254,21 @@ async fn removal_under_a_command_that_is_being_fed_loses_it(bed: &Bed) -> Checke
     let (output, removed) = join(fed, removing).await;
     removed?;
     same(output?.outcome, Outcome::Lost)
+}
+
+async fn stats_count_a_process_whose_main_thread_exited(bed: &Bed) -> Checked {
+    let sandbox = bed.sandbox().await?;
+    let script = "
+import threading
+def outlive():
+    while ') Z ' not in open(f'/proc/{os.getpid()}/stat').read(): time.sleep(0.01)
+    held = b'x' * (64 << 20)
+    print('ready')
+    time.sleep(999)
+threading.Thread(target=outlive).start()
+call('pthread_exit', None)";
+    let _process = sandbox.launch(sandbox.python_command(script).await?).await?;
+    let stats = sandbox.stats().await?;
+    ensure!((64 << 20..256 << 20).contains(&stats.memory_bytes), "{stats:?}");
+    Ok(())
 }

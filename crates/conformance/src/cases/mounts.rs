@@ -21,6 +21,7 @@ pub(super) const CASES: &[Case] = cases![
     links_do_not_lead_out[MountRw],
     missing_source_is_named_and_not_made[MountRw],
     mount_points_leave_no_stray_file[MountRo, MountRw],
+    start_refuses_a_source_that_became_a_link[MountRw, Detach, Stop],
 ];
 
 async fn ro_cannot_be_changed(bed: &Bed) -> Checked {
@@ -194,4 +195,24 @@ async fn mount_points_leave_no_stray_file(bed: &Bed) -> Checked {
         sandbox.destroy().await?;
     }
     same(bed.names("project")?, "")
+}
+
+async fn start_refuses_a_source_that_became_a_link(bed: &Bed) -> Checked {
+    bed.file("project/data/file", "shared", 0o644)?;
+    bed.file("private/data/file", "private", 0o644)?;
+    let spec = bed.spec().detached().mount(bed.path("project/data"), "/m", ReadWrite);
+    let sandbox = bed.create(spec).await?;
+    for (replaced, target) in [("project/data", "private/data"), ("project", "private")] {
+        sandbox.stop().await?;
+        fs::rename(bed.path(replaced), bed.path("aside"))?;
+        symlink(bed.path(target), bed.path(replaced))?;
+        refused(sandbox.start().await, ErrorKind::PermissionDenied)?;
+        same(sandbox.inspect().await?.state, State::Stopped)?;
+
+        fs::remove_file(bed.path(replaced))?;
+        fs::rename(bed.path("aside"), bed.path(replaced))?;
+        sandbox.start().await?;
+        same(sandbox.read("/m/file").await?, b"shared")?;
+    }
+    Ok(())
 }

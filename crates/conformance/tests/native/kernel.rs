@@ -1,9 +1,12 @@
 //! The protections that come from namespaces, capabilities, seccomp and cgroups.
 
 use std::fs;
+use std::path::PathBuf;
 
 use pinfold::{Client, Command, Feature, MountMode, TerminalSize};
 use pinfold_conformance::{Bed, Case, Checked, Probe, cases, ensure, new_id, same};
+
+use crate::traces;
 
 pub(crate) const CASES: &[Case] = cases![
     every_namespace_is_its_own,
@@ -34,7 +37,15 @@ async fn every_namespace_is_its_own(bed: &Bed) -> Checked {
 async fn root_inside_is_not_the_hosts_root(bed: &Bed) -> Checked {
     let sandbox = bed.sandbox().await?;
     same(sandbox.sh("id -u").await?, "0")?;
-    let maps = sandbox.sh("cat /proc/self/uid_map /proc/self/gid_map").await?;
+    // Read from the host. Inside, a map is relative to the parent namespace, maybe the keeper's.
+    let script = format!("echo ready; sleep 999; : {}", bed.mark());
+    let _process = sandbox.launch(Command::shell(script)).await?;
+    let maps_if_marked = |dir: PathBuf| {
+        let read = |name| fs::read_to_string(dir.join(name)).ok();
+        read("cmdline").filter(|line| line.contains(bed.mark()))?;
+        Some(read("uid_map")? + &read("gid_map")?)
+    };
+    let maps: String = traces::entries("/proc").filter_map(maps_if_marked).collect();
     let to_root = |line: &str| line.split_whitespace().nth(1) == Some("0");
     ensure!(!maps.is_empty() && !maps.lines().any(to_root), "its ids are {maps}");
     same(sandbox.sh("stat -c %u /usr/bin /dev/null").await?, "65534\n65534")

@@ -1,11 +1,12 @@
 //! What sandboxes leave on the host.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use pinfold::{Client, SandboxId};
 use pinfold_conformance::eventually;
+use rustix::process::{Flock, FlockType, fcntl_getlk};
 
 pub(crate) fn entries(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
@@ -39,6 +40,17 @@ fn launchers(client: &Client) -> Vec<PathBuf> {
     entries("/proc").filter(is_ours).collect()
 }
 
+/// The process that keeps this home's subordinate ids. It is a cache, and exits when idle.
+fn keeper(client: &Client) -> Option<PathBuf> {
+    entries(client.home().join("native/cache")).find_map(|post| {
+        post.file_name()?.to_str()?.starts_with("keeper-").then_some(())?;
+        let lock =
+            fcntl_getlk(File::open(post).ok()?, &Flock::from(FlockType::WriteLock)).ok()??;
+        let dir = PathBuf::from(format!("/proc/{}", lock.pid?.as_raw_pid()));
+        (fs::read_to_string(dir.join("comm")).ok()? == "pinfold-keeper\n").then_some(dir)
+    })
+}
+
 /// All that is left of a home's sandboxes, once those that are on their way out have gone.
 pub(crate) async fn of_home(client: &Client) -> Vec<PathBuf> {
     let look = || -> Vec<PathBuf> {
@@ -50,7 +62,9 @@ pub(crate) async fn of_home(client: &Client) -> Vec<PathBuf> {
         };
         let loops = entries("/sys/block").filter(backs_onto_home);
         let cgroups = cgroups(pinfold_conformance::id_prefix());
-        files.chain(loops).chain(cgroups).chain(launchers(client)).collect()
+        let keeper = keeper(client);
+        let processes = launchers(client).into_iter().filter(|dir| Some(dir) != keeper.as_ref());
+        files.chain(loops).chain(cgroups).chain(processes).collect()
     };
     let _ = eventually("the clean-up", async || Ok(look().is_empty())).await;
     look()

@@ -1,0 +1,82 @@
+//! The process that keeps an ordinary user's subordinate ids between runs is only a cache.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::time::SystemTime;
+
+use rustix::process::{Signal, geteuid, kill_process};
+
+use crate::bed::{Bed, skip, wait_until};
+use crate::traces::KEEPER;
+
+/// A bed in which no sandbox has run yet, if this user gets a keeper at all.
+fn new_bed() -> Option<Bed> {
+    if geteuid().is_root() || Bed::new().call("run --need many-users -- true").status != 0 {
+        skip("only an ordinary user with subordinate ids has a keeper");
+        return None;
+    }
+    Some(Bed::new())
+}
+
+fn with_keeper() -> Option<Bed> {
+    let bed = new_bed()?;
+    bed.ok("run -- true");
+    wait_until("there is a keeper", || bed.traces.keeper().is_some());
+    Some(bed)
+}
+
+#[test]
+fn runs_are_the_same_with_and_without_a_keeper() {
+    let as_another = "run -u 1234 --mount .:/m:rw -- sh -c 'touch /m/made; stat -c %u /m/made'";
+    let chown = "run -- sh -c 'mkdir -m 700 /d; touch /d/f; chown -R 77:88 /d; stat -c %u:%g /d/f'";
+    for (line, expected) in [(as_another, "1234"), (chown, "77:88")] {
+        let Some(bed) = new_bed() else { return };
+        // The first round leaves the keeper that the second uses.
+        for _ in 0..2 {
+            assert_eq!(bed.ok(line), expected);
+            if line == as_another {
+                assert_eq!(bed.path("made").metadata().unwrap().uid(), geteuid().as_raw());
+                fs::remove_file(bed.path("made")).unwrap();
+            }
+            wait_until("there is a keeper", || bed.traces.keeper().is_some());
+            bed.traces.assert_none();
+        }
+    }
+}
+
+#[test]
+fn a_killed_keeper_harms_no_sandbox() {
+    let Some(bed) = with_keeper() else { return };
+    bed.ok("create --name box");
+    kill_process(bed.traces.keeper().unwrap().0, Signal::KILL).unwrap();
+    wait_until("it is dead", || !bed.traces.has_process(KEEPER));
+    let chown = "sh -c 'mkdir -m 700 /d; touch /d/f; chown -R 77 /d; stat -c %u /d/f'";
+    assert_eq!(bed.ok(&format!("exec box -- {chown}")), "77");
+    assert_eq!(bed.ok(&format!("run -- {chown}")), "77");
+    wait_until("there is a new one", || bed.traces.keeper().is_some());
+    bed.ok("rm box");
+    bed.traces.assert_none();
+}
+
+#[test]
+fn the_keeper_exits_when_its_home_is_deleted() {
+    let Some(bed) = with_keeper() else { return };
+    bed.traces.assert_none();
+    let (_, post) = bed.traces.keeper().unwrap();
+    fs::remove_dir_all(bed.traces.home.parent().unwrap()).unwrap();
+    wait_until("it exits", || {
+        // As a run would, so that idleness cannot be the reason.
+        post.set_modified(SystemTime::now()).unwrap();
+        !bed.traces.has_process(KEEPER)
+    });
+}
+
+#[test]
+fn the_keeper_exits_when_idle() {
+    let Some(bed) = with_keeper() else { return };
+    let (_, post) = bed.traces.keeper().unwrap();
+    wait_until("it exits", || {
+        post.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        !bed.traces.has_process(KEEPER)
+    });
+}
