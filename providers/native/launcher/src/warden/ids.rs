@@ -96,9 +96,19 @@ pub(super) struct Mapping {
     helpers: Vec<Child>,
 }
 
-/// Starts to map the ids of `pid`'s namespace. The caller gets the ids `place` inside. For root,
-/// which is never mapped, `place` is where the first id of its range goes.
-pub(super) fn map(pid: Pid, ids: &Ids, place: Pair) -> Result<Mapping> {
+/// Where ids go inside a namespace.
+#[derive(Clone, Copy)]
+pub(super) enum Layout {
+    /// The caller gets these ids, with the others around it. For root, which is never mapped, this
+    /// is where the first id of its range goes.
+    CallerAt(Pair),
+    /// An ordinary user's ids keep their numbers.
+    Unchanged,
+}
+
+/// Starts to map the ids of `pid`'s namespace.
+pub(super) fn map(pid: Pid, ids: &Ids, layout: Layout) -> Result<Mapping> {
+    let place = if let Layout::CallerAt(place) = layout { place } else { (0, 0) };
     let maps = [
         ("uid_map", place.0, process::geteuid().as_raw()),
         ("gid_map", place.1, process::getegid().as_raw()),
@@ -114,11 +124,14 @@ pub(super) fn map(pid: Pid, ids: &Ids, place: Pair) -> Result<Mapping> {
         write("setgroups", "deny")?;
     }
     for (index, (file, place, own)) in maps.into_iter().enumerate() {
-        let extents = match ids {
+        let mut extents = match ids {
             Ids::Root => swapped(place),
             Ids::Single => vec![[place, own, 1]],
             Ids::Subordinate(ranges) => around(&ranges[index], place, own),
         };
+        if matches!(layout, Layout::Unchanged) {
+            extents.iter_mut().for_each(|[inside, outside, _]| *inside = *outside);
+        }
         if let Ids::Subordinate(ranges) = ids
             && let Some(helper) = &ranges[index].helper
         {
@@ -193,14 +206,14 @@ impl Namespace {
     }
 
     /// One that no process lives in, mapped as by [`map`].
-    pub(super) fn scratch(ids: &Ids, place: Pair) -> Result<Self> {
+    pub(super) fn scratch(ids: &Ids, layout: Layout) -> Result<Self> {
         let (ours, mut theirs) = UnixStream::pair().context("cannot make a socket")?;
         let Some(pid) = fork(ids, libc::CLONE_NEWUSER, None)? else {
             let _ = guest_sys::close_all_but(&mut [theirs.as_raw_fd()])
                 .and_then(|()| theirs.read(&mut [0]));
             guest_sys::exit(0);
         };
-        let namespace = map(pid, ids, place).and_then(Mapping::finish);
+        let namespace = map(pid, ids, layout).and_then(Mapping::finish);
         drop(ours);
         let _ = process::waitpid(Some(pid), WaitOptions::empty());
         namespace

@@ -7,6 +7,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -16,7 +17,7 @@ use pinfold_native_plan::{IdRange, Ids};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 
-use super::ids::Namespace;
+use super::ids::{Layout, Namespace};
 
 /// How long a keeper stays after its last use.
 const IDLE: Duration = Duration::from_secs(30);
@@ -31,7 +32,7 @@ fn holder(post: &File) -> Option<Pid> {
     fcntl_getlk(post, &Flock::from(FlockType::WriteLock)).ok()??.pid
 }
 
-/// Enters the keeper's namespace, if there is a keeper, and returns `ids` as they are seen there.
+/// Enters the keeper's namespace, if there is a keeper, and returns `ids` without their helpers.
 pub(super) fn borrow(ids: &Ids) -> Option<Ids> {
     let Ids::Subordinate(ranges) = ids else { return None };
     let post = File::open(post(ranges)).ok()?;
@@ -39,7 +40,7 @@ pub(super) fn borrow(ids: &Ids) -> Option<Ids> {
     // Only if it still holds the lock is this the process that we asked about.
     Namespace::of(keeper).ok().filter(|_| holder(&post) == Some(keeper))?.enter().ok()?;
     let _ = post.set_modified(SystemTime::now());
-    let within = ranges.clone().map(|range| IdRange { start: 1, helper: None, ..range });
+    let within = ranges.clone().map(|range| IdRange { helper: None, ..range });
     Some(Ids::Subordinate(Box::new(within)))
 }
 
@@ -59,7 +60,7 @@ fn keep(ids: &Ids, path: &Path) -> io::Result<()> {
     if holder(&post).is_some() {
         return Ok(());
     }
-    Namespace::scratch(ids, (0, 0))?.enter()?;
+    Namespace::scratch(ids, Layout::Unchanged)?.enter()?;
     std::env::set_current_dir("/")?;
     // The lock comes last, since it tells others that the namespace is ready.
     fcntl_lock(&post, FlockOperation::NonBlockingLockExclusive)?;
@@ -67,7 +68,7 @@ fn keep(ids: &Ids, path: &Path) -> io::Result<()> {
     loop {
         std::thread::sleep(Duration::from_secs(1));
         let file = post.metadata()?;
-        let is_deleted = std::os::unix::fs::MetadataExt::nlink(&file) == 0;
+        let is_deleted = file.nlink() == 0;
         if is_deleted || !file.modified()?.elapsed().is_ok_and(|idle| idle < IDLE) {
             return Ok(());
         }

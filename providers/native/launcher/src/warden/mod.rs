@@ -21,7 +21,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 
-use self::ids::Namespace;
+use self::ids::{Layout, Namespace};
 use self::site::Claim;
 use crate::handoff::{self, Files, Limits};
 use crate::{init, sys};
@@ -62,7 +62,7 @@ fn retire(site: &Site, keep: Keep) -> Result<Report> {
     };
     site.cgroups.iter().try_for_each(cgroup::remove)?;
     if !matches!(site.ids, Ids::Root) {
-        Namespace::scratch(&site.ids, (0, 0))?.enter()?;
+        Namespace::scratch(&site.ids, Layout::Unchanged)?.enter()?;
     }
     claim.retire(site, keep, true).map(|()| Report::Ready)
 }
@@ -106,7 +106,11 @@ impl Warden {
 
     fn provision(&mut self, plan: &Plan, host: &UnixStream) -> Result<()> {
         let user = ids::sandbox_user(plan)?;
-        let mapping = ids::map(self.init.pid, &plan.site.ids, ids::callers_place(plan, user))?;
+        let mapping = ids::map(
+            self.init.pid,
+            &plan.site.ids,
+            Layout::CallerAt(ids::callers_place(plan, user)),
+        )?;
         let scaffold = scaffold::obtain(plan)?;
         self.scaffold_lock = Some(scaffold.lock);
         let disk =

@@ -10,7 +10,7 @@ use pinfold_core::{Context, ErrorKind, MountMode, Result};
 use pinfold_native_plan::{Ids, Plan};
 use rustix::mount::MountAttrFlags;
 
-use super::ids::{Namespace, Pair};
+use super::ids::{Layout, Namespace, Pair};
 use crate::init::mounts::clone_tree;
 use crate::sys::restrict_mounts;
 
@@ -21,7 +21,8 @@ pub(super) fn open(plan: &Plan, sandbox: &Namespace, user: Pair) -> Result<Vec<O
     }
     // In a mount it is the sandbox's user, whoever that is, who owns what the caller owns.
     let swap = user != (0, 0) && !plan.mounts.is_empty();
-    let swapped = swap.then(|| Namespace::scratch(&Ids::Root, user)).transpose()?;
+    let swapped =
+        swap.then(|| Namespace::scratch(&Ids::Root, Layout::CallerAt(user))).transpose()?;
     let rootfs = plan.rootfs.iter().map(|path| lend(path, MountMode::CopyOnWrite, sandbox));
     let mounts = plan
         .mounts
