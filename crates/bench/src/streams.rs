@@ -52,13 +52,18 @@ fn feed(command: &mut Command) -> Result {
 
 /// The anonymous memory of all processes whose names start with ours, in KiB.
 fn our_memory() -> Result<u64> {
-    let statuses = fs::read_dir("/proc")?
-        .flatten()
-        .filter_map(|entry| fs::read_to_string(entry.path().join("status")).ok());
-    let anonymous = |status: String| {
-        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+    let share = |process: fs::DirEntry| {
+        let read = |file| fs::read_to_string(process.path().join(file)).ok();
+        read("comm").filter(|name| name.starts_with("pinfold"))?;
+        read("smaps_rollup")?
+            .split_once("Pss_Anon:")?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse::<u64>()
+            .ok()
     };
-    Ok(statuses.filter(|status| status.starts_with("Name:\tpinfold")).filter_map(anonymous).sum())
+    Ok(fs::read_dir("/proc")?.flatten().filter_map(share).sum())
 }
 
 pub(crate) fn gibibyte(bed: &Bed) -> Result {
@@ -75,7 +80,10 @@ pub(crate) fn gibibyte(bed: &Bed) -> Result {
         done.store(true, Relaxed);
         raced.and_then(|()| Ok(watcher.join().map_err(|_| "the watcher panicked")?))
     })?;
-    println!("  pinfold's processes, and this one, held {} MiB at most", peak >> 10);
+    println!(
+        "  pinfold's processes, the logs that they keep included, held {} MiB at most",
+        peak >> 10
+    );
     Ok(())
 }
 

@@ -16,6 +16,7 @@ use pinfold_wire::{decode, record};
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::runtime::Handle;
 
 use crate::cgroups::Scope;
 use crate::process::Process;
@@ -28,20 +29,35 @@ const STALE_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 /// Our child, the launcher. Unless it is disowned, dropping this tells it to end its sandbox.
 pub(crate) struct Warden {
     pub(crate) process: Arc<Process>,
-    /// A fork of this process must not end the sandboxes of the original.
-    owner: Option<u32>,
+    child: Option<Child>,
+    runtime: Handle,
+    /// A fork of this process must leave the sandboxes of the original alone.
+    parent: u32,
+    owned: bool,
 }
 
 impl Warden {
     pub(crate) fn disown(&mut self) {
-        self.owner = None;
+        self.owned = false;
     }
 }
 
 impl Drop for Warden {
     fn drop(&mut self) {
-        if self.owner == Some(std::process::id()) {
+        let Some(mut child) = self.child.take().filter(|_| self.parent == std::process::id())
+        else {
+            return;
+        };
+        if self.owned {
             self.process.signal(Signal::TERM);
+        }
+        // Only now, since waiting takes a descriptor, and each one slows every later start.
+        if matches!(child.try_wait(), Ok(None)) {
+            let process = self.process.clone();
+            self.runtime.spawn(async move {
+                process.ended().await;
+                child.try_wait()
+            });
         }
     }
 }
@@ -96,11 +112,13 @@ impl Launch {
             let sent = (&socket).write(&order).unwrap_or(order.len());
             let complaints = child.stderr.take();
             let process = Arc::new(Process::open(Pid::from_child(&child))?);
-            let warden = Warden { process: process.clone(), owner: Some(std::process::id()) };
-            tokio::spawn(async move {
-                process.ended().await;
-                child.try_wait()
-            });
+            let warden = Warden {
+                process,
+                child: Some(child),
+                runtime: Handle::current(),
+                parent: std::process::id(),
+                owned: true,
+            };
             let mut stream = UnixStream::from_std(socket)?;
             stream.write_all(&order[sent..]).await?;
             io::Result::Ok(Self { warden, stream, complaints })

@@ -40,7 +40,7 @@ pub(super) fn random() -> io::Result<u64> {
 pub(super) fn keep_capabilities_across_exec() -> io::Result<()> {
     let sets = thread::capabilities(None)?;
     thread::set_capabilities(None, CapabilitySets { inheritable: sets.permitted, ..sets })?;
-    let mut needed = (WORKLOAD | GUEST_ONLY).iter();
+    let mut needed = (WORKLOAD | GUEST_ONLY | Caps::NET_ADMIN).iter();
     Ok(needed
         .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?)
 }
@@ -64,10 +64,14 @@ pub(super) fn take_identity(ids: &Ids, warden: &UnixStream) -> io::Result<()> {
 
 /// Returns the workload's capabilities. `settings` is a writable view of the sandbox's `/proc/sys`.
 pub(super) fn drop_privileges(settings: OwnedFd, writes_to_host: bool) -> io::Result<Caps> {
-    // Seccomp refuses them too.
-    let nesting =
-        rustix::fs::openat(settings, "user/max_user_namespaces", OFlags::WRONLY, Mode::empty())?;
-    rustix::io::write(nesting, b"0")?;
+    // No nested user namespace, which seccomp refuses too. As under Docker, any user may listen on
+    // any port. The host's `/proc` would do, but grows slower with every namespace looked up in it.
+    for path in ["user/max_user_namespaces", "net/ipv4/ip_unprivileged_port_start"] {
+        rustix::io::write(
+            rustix::fs::openat(&settings, path, OFlags::WRONLY, Mode::empty())?,
+            b"0",
+        )?;
+    }
     limit_resources()?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 

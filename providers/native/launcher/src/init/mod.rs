@@ -111,10 +111,10 @@ fn build(
     };
     let (listener, cgroup) = limits().context("the sandbox's warden has died")?;
     let Entered { disks, settings } = root.enter()?;
+    join_network(channel).context("the sandbox's warden has died")?;
 
     let writes_to_host = plan.mounts.iter().any(|mount| mount.mode == MountMode::ReadWrite);
     let capabilities = lockdown::drop_privileges(settings, writes_to_host).context(LOCKDOWN)?;
-    join_network(channel).context("the sandbox's warden has died")?;
     // With CAP_SYS_ADMIN this needs no `no_new_privs`, so `sudo` works inside.
     let key = lockdown::random().context(LOCKDOWN)?;
     let allocations =

@@ -3,7 +3,7 @@
 //! Making one is the slowest single step of a start. So a child of the warden does it while init
 //! builds the mounts, and init moves in at the end.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -31,7 +31,5 @@ pub(super) fn provide(owner: &Namespace, init: &UnixStream) -> Result<()> {
 fn make() -> io::Result<File> {
     sys::unshare_network()?;
     sys::raise_loopback(socket(AddressFamily::INET, SocketType::DGRAM, None)?.as_fd())?;
-    // As under Docker, any user may listen on any port.
-    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
     File::open("/proc/self/ns/net")
 }
