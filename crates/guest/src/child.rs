@@ -105,10 +105,14 @@ impl Child {
             self.ends.input.take_if(|_| !work.takes_input());
             return Some(self);
         }
-        // Nothing of the workload's is running that could hold this up.
+        self.dismiss();
+        None
+    }
+
+    /// Ends a waiting child. Nothing of the workload's is running that could hold this up.
+    pub(crate) fn dismiss(self) {
         let _ = sys::kill(self.pid, libc::SIGKILL);
         let _ = process::waitpid(Pid::from_raw(self.pid), WaitOptions::empty());
-        None
     }
 }
 

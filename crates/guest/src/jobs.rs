@@ -27,12 +27,10 @@ pub(crate) struct Jobs {
     by_leader: BTreeMap<i32, u64>,
     turns: BTreeSet<(Duration, u64)>,
     log_bytes: usize,
-    started: u64,
 }
 
 impl Jobs {
     pub(crate) fn insert(&mut self, number: u64, job: Job) {
-        self.started += 1;
         self.by_id.extend(job.label.as_ref().map(|label| (label.id.clone(), number)));
         self.by_leader.extend(job.leader.map(|leader| (leader, number)));
         self.slots.insert(number, Box::new(Slot { job, turn: None }));
@@ -41,10 +39,6 @@ impl Jobs {
         {
             self.forget(oldest);
         }
-    }
-
-    pub(crate) fn started(&self) -> u64 {
-        self.started
     }
 
     pub(crate) fn find(&self, id: &CommandId) -> Result<u64> {

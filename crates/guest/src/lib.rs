@@ -18,6 +18,7 @@ mod pipes;
 mod procs;
 mod program;
 mod server;
+mod spare;
 mod sweep;
 pub mod sys;
 mod watchdog;

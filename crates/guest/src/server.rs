@@ -19,6 +19,7 @@ use crate::job::{Job, Label, Port, Start};
 use crate::jobs::Jobs;
 use crate::pause::Pause;
 use crate::peer::{Address, Peer, Peers};
+use crate::spare::Spare;
 use crate::watchdog::Watchdog;
 use crate::{Config, Workload, procs, sweep, sys};
 
@@ -67,20 +68,6 @@ impl From<EventData> for Token {
     }
 }
 
-/// How long the sandbox must stay empty before a spare child is made. A host that wants anything
-/// at once, a shutdown above all, has asked by then.
-const SPARE_DELAY: Duration = Duration::from_micros(500);
-/// The same after the first job, which is often the only one.
-const FIRST_SPARE_DELAY: Duration = Duration::from_millis(20);
-
-/// The next job's child, forked ahead of time. There is one only while the workload has no
-/// process, so nothing can see, stop or crowd it.
-enum Spare {
-    Unwanted,
-    Due(Duration),
-    Ready(Child),
-}
-
 pub(crate) struct Server {
     epoll: OwnedFd,
     listener: UnixListener,
@@ -121,7 +108,7 @@ impl Server {
                 jobs: Jobs::default(),
                 serial: 0,
                 clock: Clock::start(),
-                spare: Spare::Due(Duration::ZERO),
+                spare: Spare::new(),
                 pause: None,
                 more_to_reap: false,
                 done: false,
@@ -173,15 +160,11 @@ impl Server {
                 .chain(self.watchdog.until_patrol())
                 .min();
         }
-        let spare_due = match self.spare {
-            Spare::Due(due) if due <= now => {
-                Chunk::release_spares();
-                self.spare = self.fork(None).map_or(Spare::Unwanted, Spare::Ready);
-                None
-            }
-            Spare::Due(due) => Some(due),
-            _ => None,
-        };
+        let spare_due = self.spare.advance(now, || {
+            Chunk::release_spares();
+            self.serial += 1;
+            Child::fork(&self.workload, self.serial, None)
+        });
         let waits = [turn, spare_due].into_iter().flatten().map(|next| next.saturating_sub(now));
         // An hour fits the milliseconds that older kernels count in.
         waits
@@ -221,10 +204,8 @@ impl Server {
                 Ok(Some((pid, status))) if status.stopped() => {
                     sys::untrace(pid, status.stopping_signal())
                 }
-                // Another would only die as this one did.
-                Ok(Some((pid, _))) if self.spare_pid() == Some(pid.as_raw_pid()) => {
-                    self.spare = Spare::Unwanted;
-                    return;
+                Ok(Some((pid, _))) if self.spare.pid() == Some(pid.as_raw_pid()) => {
+                    self.spare.died()
                 }
                 Ok(Some((pid, status))) => {
                     if let Some(job) = self.jobs.bereave(pid.as_raw_pid()) {
@@ -234,19 +215,13 @@ impl Server {
                     }
                 }
                 Err(Errno::CHILD) => {
-                    let delay =
-                        if self.jobs.started() > 1 { SPARE_DELAY } else { FIRST_SPARE_DELAY };
-                    self.spare = Spare::Due(self.clock.now() + delay);
+                    self.spare.sandbox_is_empty(self.clock.now());
                     return self.watchdog.stand_down();
                 }
                 Ok(None) | Err(_) => return,
             }
         }
         self.more_to_reap = true;
-    }
-
-    fn spare_pid(&self) -> Option<i32> {
-        if let Spare::Ready(child) = &self.spare { Some(child.pid) } else { None }
     }
 
     fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
@@ -316,7 +291,7 @@ impl Server {
             }
             Request::Commands(cursor) => return Ok(Some(self.jobs.page(cursor))),
             Request::Status => return Ok(Some(Reply::Status { paused: self.pause.is_some() })),
-            Request::Stats => return Ok(Some(Reply::Stats(procs::stats(self.spare_pid())))),
+            Request::Stats => return Ok(Some(Reply::Stats(procs::stats(self.spare.pid())))),
             Request::Pause => return self.set_paused(true),
             Request::Resume => return self.set_paused(false),
             Request::Shutdown => {
@@ -335,21 +310,15 @@ impl Server {
     fn start(&mut self, work: &Work, label: Option<Label>) -> Result<u64> {
         self.check_running()?;
         let (now, oom_kills) = (self.clock.now(), self.watchdog.oom_kills(&self.workload));
-        let spare = match std::mem::replace(&mut self.spare, Spare::Unwanted) {
-            Spare::Ready(child) => child.assign(work),
-            _ => None,
-        };
-        let child = spare.map_or_else(|| self.fork(Some(work)), Ok);
+        let child = self.spare.assign(work).map(Ok).unwrap_or_else(|| {
+            self.serial += 1;
+            Child::fork(&self.workload, self.serial, Some(work))
+        });
         let number = child.as_ref().map_or(self.serial, |child| child.number);
         let start = Start { number, epoll: self.epoll.as_fd(), now, oom_kills };
         self.jobs.insert(number, Job::start(start, child, work, label));
         self.watchdog.stand_to();
         Ok(number)
-    }
-
-    fn fork(&mut self, work: Option<&Work>) -> io::Result<Child> {
-        self.serial += 1;
-        Child::fork(&self.workload, self.serial, work)
     }
 
     fn control(&mut self, from: Address, job: u64, control: Control) -> Result<Option<Reply>> {
