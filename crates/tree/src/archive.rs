@@ -23,6 +23,19 @@ fn padding(size: u64) -> usize {
 pub struct ArchiveWriter<W>(pub W);
 
 impl<W: Write> ArchiveWriter<W> {
+    /// Adds a file, of which `fill` writes exactly `size` bytes.
+    pub fn file_from(
+        &mut self,
+        entry: Entry<'_>,
+        size: u64,
+        fill: impl FnOnce(&mut W) -> io::Result<()>,
+    ) -> Result<()> {
+        self.header(entry, EntryType::Regular, size, b"")
+            .and_then(|()| fill(&mut self.0))
+            .and_then(|()| self.0.write_all(&[0; BLOCK][..padding(size)]))
+            .with_context(cannot_send(entry))
+    }
+
     fn header(
         &mut self,
         entry: Entry<'_>,
@@ -69,10 +82,7 @@ impl<W: Write> Sink for ArchiveWriter<W> {
     }
 
     fn file(&mut self, entry: Entry<'_>, size: u64, content: &mut impl BufRead) -> Result<()> {
-        self.header(entry, EntryType::Regular, size, b"")
-            .and_then(|()| transfer(content, &mut self.0, size))
-            .and_then(|()| self.0.write_all(&[0; BLOCK][..padding(size)]))
-            .with_context(cannot_send(entry))
+        self.file_from(entry, size, |output| transfer(content, output, size))
     }
 
     fn symlink(&mut self, entry: Entry<'_>, target: &Path) -> Result<()> {

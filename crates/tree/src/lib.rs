@@ -9,7 +9,8 @@ mod extract;
 mod staged;
 mod walk;
 
-use std::io::{self, BufRead, Read, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 use pinfold_core::{Error, ErrorKind, Result};
@@ -45,11 +46,21 @@ pub trait Sink {
     /// Takes a file, whose bytes are the next `size` of `content`.
     fn file(&mut self, entry: Entry<'_>, size: u64, content: &mut impl BufRead) -> Result<()>;
 
+    /// Takes a file that is open on this machine.
+    fn open_file(&mut self, entry: Entry<'_>, size: u64, file: File) -> Result<()> {
+        self.file(entry, size, &mut read_buffered(file, size))
+    }
+
     /// Takes a symbolic link.
     fn symlink(&mut self, entry: Entry<'_>, target: &Path) -> Result<()>;
 
     /// Completes the tree.
     fn finish(&mut self) -> Result<()>;
+}
+
+/// Reads a file of `size` bytes through a buffer that is no larger than it needs.
+pub fn read_buffered(file: File, size: u64) -> BufReader<File> {
+    BufReader::with_capacity(size.min(BUFFER as u64) as usize, file)
 }
 
 /// Moves exactly `size` bytes.

@@ -1,6 +1,4 @@
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::BufReader;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -8,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pinfold_core::{Context, Error, Result};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Stat};
 
-use crate::{BUFFER, Entry, MAX_DEPTH, Sink, too_deep};
+use crate::{Entry, MAX_DEPTH, Sink, too_deep};
 
 /// Never waits, should a named pipe take a file's place.
 const OPEN: OFlags =
@@ -33,10 +31,7 @@ impl<S: Sink> Walker<'_, S> {
         let stat = fs::fstat(&opened).with_context(|| self.failure())?;
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::RegularFile => {
-                let size = stat.st_size as u64;
-                let capacity = size.min(BUFFER as u64) as usize;
-                let mut content = BufReader::with_capacity(capacity, File::from(opened));
-                self.sink.file(entry(&self.path, &stat), size, &mut content)
+                self.sink.open_file(entry(&self.path, &stat), stat.st_size as u64, opened.into())
             }
             FileType::Directory if depth == MAX_DEPTH => Err(too_deep()),
             FileType::Directory => {

@@ -1,6 +1,7 @@
 //! File operations. Each runs in a child of its own, as the sandbox's user and under its limits,
 //! with its data on standard input and output.
 
+mod send;
 mod watch;
 mod write;
 
@@ -49,7 +50,7 @@ pub(crate) fn perform(op: &FileOp, report: &UnixStream) -> Result<()> {
         }
         FileOp::Write(path) => write::write(path.as_ref(), input()?, report)
             .with_context(cannot("write", path.as_ref())),
-        FileOp::ReadTree(path) => walk(path.as_ref(), &mut ArchiveWriter(output()?)),
+        FileOp::ReadTree(path) => walk(path.as_ref(), &mut send::Archive(ArchiveWriter(output()?))),
         FileOp::WriteTree(path) => {
             read_archive(&mut input()?, &mut Extractor::new(&prepare(path.as_ref())?)?)
         }
@@ -126,8 +127,7 @@ fn list(path: &Path, mut output: impl Write) -> io::Result<()> {
 }
 
 fn read(path: &Path, mut output: BufWriter<File>) -> io::Result<()> {
-    let mut file = open_now(path, OFlags::RDONLY)?;
-    io::copy(&mut file, &mut output)?;
+    send::send(&open_now(path, OFlags::RDONLY)?, &mut output, u64::MAX)?;
     output.flush()
 }
 

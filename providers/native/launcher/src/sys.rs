@@ -53,7 +53,8 @@ pub(crate) fn in_child(mut work: &mut dyn FnMut()) -> io::Result<()> {
         unsafe { (*work.cast::<&mut dyn FnMut()>())() };
         0
     }
-    let mut stack = [MaybeUninit::<u128>::uninit(); 2048];
+    // On our own stack, all of its pages would be touched and stay with the warden.
+    let mut stack = Box::<[u128]>::new_uninit_slice(2048);
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::SIGCHLD;
     // SAFETY: CLONE_VFORK suspends our only thread, so the child alone uses our memory, its
     // thread-local part included. Its 32 KiB of stack are aligned, and ample for a few file calls.
