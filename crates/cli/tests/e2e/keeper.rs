@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::time::SystemTime;
+use std::thread::sleep;
+use std::time::{Duration, SystemTime};
 
 use rustix::process::{Signal, geteuid, kill_process};
 
-use crate::bed::{Bed, skip, wait_until};
+use crate::bed::{Bed, is_slow, skip, wait_until};
 use crate::traces::KEEPER;
 
 /// A bed in which no sandbox has run yet, if this user gets a keeper at all.
@@ -18,10 +19,24 @@ fn new_bed() -> Option<Bed> {
     Some(Bed::new())
 }
 
+/// A run leaves none if its guest is slow to exit, since the warden then has to kill it.
+fn run_until_there_is_a_keeper(bed: &Bed) {
+    let appears = |_| {
+        sleep(Duration::from_millis(if is_slow() { 250 } else { 25 }));
+        bed.traces.keeper().is_some()
+    };
+    wait_until("there is a keeper", || {
+        (0..20).any(appears) || {
+            bed.ok("run -- true");
+            false
+        }
+    });
+}
+
 fn with_keeper() -> Option<Bed> {
     let bed = new_bed()?;
     bed.ok("run -- true");
-    wait_until("there is a keeper", || bed.traces.keeper().is_some());
+    run_until_there_is_a_keeper(&bed);
     Some(bed)
 }
 
@@ -38,7 +53,7 @@ fn runs_are_the_same_with_and_without_a_keeper() {
                 assert_eq!(bed.path("made").metadata().unwrap().uid(), geteuid().as_raw());
                 fs::remove_file(bed.path("made")).unwrap();
             }
-            wait_until("there is a keeper", || bed.traces.keeper().is_some());
+            run_until_there_is_a_keeper(&bed);
             bed.traces.assert_none();
         }
     }
@@ -53,7 +68,7 @@ fn a_killed_keeper_harms_no_sandbox() {
     let chown = "sh -c 'mkdir -m 700 /d; touch /d/f; chown -R 77 /d; stat -c %u /d/f'";
     assert_eq!(bed.ok(&format!("exec box -- {chown}")), "77");
     assert_eq!(bed.ok(&format!("run -- {chown}")), "77");
-    wait_until("there is a new one", || bed.traces.keeper().is_some());
+    run_until_there_is_a_keeper(&bed);
     bed.ok("rm box");
     bed.traces.assert_none();
 }
