@@ -105,7 +105,7 @@ pub(super) fn copy_of(place: &OwnedFd) -> io::Result<OwnedFd> {
 }
 
 /// Opens `path` as the sandbox would see it. The links on the way may be the workload's.
-pub(super) fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+pub(crate) fn resolve(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     loop {
         match fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined) {

@@ -11,11 +11,12 @@ use pinfold_core::{Context, Error, ErrorKind, Result};
 use pinfold_guest::account::Account;
 use pinfold_guest::sys as guest_sys;
 use pinfold_native_plan::{ID_COUNT, IdRange, Ids, Plan};
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Pid, Uid, WaitOptions};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
 
 use super::scaffold;
+use crate::init::mounts::resolve;
 use crate::sys;
 
 /// The host id of the root user in root's sandboxes. No distribution gives out ids from this part
@@ -36,9 +37,7 @@ pub(super) fn sandbox_user(plan: &Plan) -> Result<Pair> {
     let open = |path: &str| -> io::Result<File> {
         let Some(rootfs) = &plan.rootfs else { return scaffold::account_file(path) };
         let root = rustix::fs::open(rootfs, OFlags::PATH, Mode::empty())?;
-        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let found =
-            File::from(rustix::fs::openat2(root, path, OFlags::PATH, Mode::empty(), confined)?);
+        let found = File::from(resolve(root, path.as_ref())?);
         // Merely opening a device can do harm.
         match found.metadata()?.is_file() {
             true => File::open(format!("/proc/self/fd/{}", found.as_raw_fd())),
