@@ -71,6 +71,12 @@ keywords! {
         ManyUsers = "many-users",
         /// The workload cannot kill, trace or rewrite the agent that serves the sandbox.
         ProtectedGuest = "protected-guest",
+        /// Saving a sandbox's files as an image, and starting from one.
+        Snapshot = "snapshot",
+        /// Comparing a sandbox's files with what it started from.
+        Diff = "diff",
+        /// Named volumes that outlive sandboxes.
+        Volume = "volume",
     }
 }
 

@@ -4,7 +4,10 @@ use std::pin::Pin;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use crate::{Change, Command, CommandId, CommandInfo, Control, Event, FileInfo, Result};
+use crate::{
+    Change, Command, CommandId, CommandInfo, Control, Error, ErrorKind, Event, FileInfo, Import,
+    Result,
+};
 
 /// A stream that ends after its first error. Dropping it cancels the work behind it.
 pub type Stream<T> = Pin<Box<dyn futures_core::Stream<Item = Result<T>> + Send>>;
@@ -82,6 +85,19 @@ pub trait Connection: Send + Sync {
 
     /// Unpacks such an archive at exactly `path`, merging directories and replacing files.
     async fn write_tree(&self, path: &Path, archive: ByteStream) -> Result<()>;
+
+    /// Like [`Connection::read_tree`], but as root, and with owners, set-id bits, hard links and
+    /// file capabilities. Mounts below `path` are left out.
+    /// Needs [`Feature::Snapshot`](crate::Feature::Snapshot).
+    async fn export(&self, _path: &Path) -> Result<ByteStream> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider cannot export files"))
+    }
+
+    /// Unpacks any tar archive into the directory `path`, as root, keeping all that
+    /// [`Connection::export`] carries. Needs [`Feature::Snapshot`](crate::Feature::Snapshot).
+    async fn import(&self, _path: &Path, _archive: ByteStream, _how: Import) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider cannot import files"))
+    }
 
     /// Reports every change under a directory from the moment that this call returns.
     /// Needs [`Feature::Watch`](crate::Feature::Watch).

@@ -79,6 +79,11 @@ id! {
     CommandId, "command id"
 }
 
+id! {
+    /// A volume's name.
+    VolumeName, "volume name"
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,7 +3,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::{
-    Capabilities, Check, Connection, Error, ErrorKind, Result, SandboxId, SandboxInfo, Spec, Stats,
+    Capabilities, Check, Connection, Error, ErrorKind, LayerCache, Result, SandboxId, SandboxInfo,
+    Spec, Stats, Still, Volumes,
 };
 
 /// A sandbox that is ready for commands.
@@ -90,6 +91,23 @@ pub trait Provider: Send + Sync {
     /// Needs [`Feature::Stop`](crate::Feature::Stop).
     async fn start(&self, _id: &SandboxId) -> Result<()> {
         Err(unsupported("start"))
+    }
+
+    /// Keeps a sandbox's files from changing, so that they can be read. Needs
+    /// [`Feature::Snapshot`](crate::Feature::Snapshot) or [`Feature::Diff`](crate::Feature::Diff).
+    async fn hold_still(&self, _id: &SandboxId) -> Result<Box<dyn Still>> {
+        Err(unsupported("read the changes of"))
+    }
+
+    /// Present if its images come from the local store. The client then pulls them, and names the
+    /// one to use in [`Spec::origin`].
+    fn layer_cache(&self) -> Option<&dyn LayerCache> {
+        None
+    }
+
+    /// Its volumes. Needs [`Feature::Volume`](crate::Feature::Volume).
+    fn volumes(&self) -> Option<&dyn Volumes> {
+        None
     }
 }
 

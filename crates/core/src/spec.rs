@@ -1,6 +1,5 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +7,9 @@ use crate::command::check_variable;
 use crate::id::check_name;
 use crate::text::keywords;
 use crate::units::{MIB, format_size};
-use crate::{Error, Feature, Need, Result, SandboxId};
+use crate::{
+    Digest, Error, Feature, Mount, MountMode, Need, Result, SandboxId, VolumeMount, VolumeName,
+};
 
 const MIN_MEMORY: u64 = 4 * MIB;
 const MIN_DISK: u64 = 8 * MIB;
@@ -28,52 +29,19 @@ pub enum Root {
     Directory(PathBuf),
     /// An OCI image, by reference.
     Image(String),
+    /// A snapshot, by name or id. Unlike an image, it is never pulled.
+    Snapshot(String),
 }
 
-keywords! {
-    /// What a sandbox may do to a host path.
-    #[derive(Default)]
-    MountMode, "mount mode" {
-        /// Read it.
-        #[default]
-        ReadOnly = "ro",
-        /// Change it, as the caller.
-        ReadWrite = "rw",
-        /// Change a private view of it.
-        CopyOnWrite = "cow",
-    }
-}
-
-/// A host path shown inside a sandbox, written `HOST:GUEST[:ro|rw|cow]`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mount {
-    /// The file or directory on the host.
-    pub host: PathBuf,
-    /// Where it appears inside.
-    pub guest: PathBuf,
-    /// What the sandbox may do to it.
-    pub mode: MountMode,
-}
-
-impl FromStr for Mount {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        // Split from the right: host paths hold colons more often than the ones people make up.
-        let (paths, mode) = match text.rsplit_once(':') {
-            Some((paths, mode)) if paths.contains(':') && !mode.starts_with('/') => {
-                (paths, mode.parse()?)
-            }
-            _ => (text, MountMode::default()),
-        };
-        match paths.rsplit_once(':') {
-            Some((host, guest)) if !host.is_empty() && !guest.is_empty() => {
-                Ok(Self { host: host.into(), guest: guest.into(), mode })
-            }
-            _ => Err(Error::invalid(format!("`{text}` is not a mount"))
-                .with_hint("write HOST:GUEST[:ro|rw|cow], such as `.:/work:cow`")),
-        }
-    }
+/// Where a sandbox's files really came from. The client fills this in.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The image in the local store that its root named when it was created.
+    pub image: Option<Digest>,
+    /// For a fork: when the first of its line was created, in milliseconds since the Unix epoch.
+    pub forked_from_ms: Option<u64>,
 }
 
 keywords! {
@@ -133,6 +101,8 @@ pub struct Spec {
     pub limits: Limits,
     /// Host paths that it sees.
     pub mounts: Vec<Mount>,
+    /// Named volumes that it sees.
+    pub volumes: Vec<VolumeMount>,
     /// What it can reach.
     pub network: Network,
     /// Variables for every command, over the image's.
@@ -153,6 +123,8 @@ pub struct Spec {
     pub lifetime: Lifetime,
     /// Whether a tied sandbox that changed a `cow` mount is kept, stopped, when its owner ends.
     pub keep_changes: bool,
+    /// Where its files came from, once it exists.
+    pub origin: Origin,
 }
 
 impl Spec {
@@ -186,6 +158,11 @@ impl Spec {
     pub fn image(self, reference: impl Into<String>) -> Self {
         let reference = reference.into();
         Self { root: if reference == "host" { Root::Host } else { Root::Image(reference) }, ..self }
+    }
+
+    /// Starts from a snapshot.
+    pub fn from_snapshot(self, name: impl Into<String>) -> Self {
+        Self { root: Root::Snapshot(name.into()), ..self }
     }
 
     /// Starts from a directory on the host.
@@ -225,6 +202,12 @@ impl Spec {
         mode: MountMode,
     ) -> Self {
         self.mounts.push(Mount { host: host.into(), guest: guest.into(), mode });
+        self
+    }
+
+    /// Shows a named volume inside, writable. It is made if it is missing.
+    pub fn volume(mut self, name: VolumeName, guest: impl Into<PathBuf>) -> Self {
+        self.volumes.push(VolumeMount { name, guest: guest.into(), read_only: false });
         self
     }
 
@@ -279,6 +262,7 @@ impl Spec {
             root,
             limits: Limits { cpus, memory, pids, disk },
             mounts,
+            volumes,
             network,
             gpu,
             region,
@@ -292,11 +276,13 @@ impl Spec {
             user: _,
             labels: _,
             options: _,
+            origin: _,
         } = self;
         let root = match root {
             Root::Host => Feature::HostImage,
             Root::Directory(_) => Feature::Rootfs,
             Root::Image(_) => Feature::OciImage,
+            Root::Snapshot(_) => Feature::Snapshot,
         };
         let mounted = |mode| mounts.iter().any(|mount| mount.mode == mode);
         let implied = [
@@ -309,6 +295,7 @@ impl Spec {
             (mounted(MountMode::ReadWrite), Feature::MountRw),
             (mounted(MountMode::CopyOnWrite), Feature::MountCow),
             (mounted(MountMode::CopyOnWrite) && *keep_changes, Feature::Stop),
+            (!volumes.is_empty(), Feature::Volume),
             (*network == Network::Public, Feature::PublicNetwork),
             (gpu.is_some(), Feature::Gpu),
             (region.is_some(), Feature::Region),
@@ -326,16 +313,18 @@ impl Spec {
             .try_for_each(|(key, value)| check_variable(key.as_ref(), value.as_ref()))?;
         self.workdir.iter().try_for_each(|dir| check_guest_path("working directory", dir))?;
         self.limits.validate()?;
-        if self.mounts.len() > MAX_MOUNTS {
+        let mounts = self.mounts.iter().map(|mount| &mount.guest);
+        let places: Vec<_> = mounts.chain(self.volumes.iter().map(|it| &it.guest)).collect();
+        if places.len() > MAX_MOUNTS {
             return Err(Error::invalid(format!("a sandbox can have at most {MAX_MOUNTS} mounts")));
         }
-        for (index, Mount { guest, .. }) in self.mounts.iter().enumerate() {
+        for (index, guest) in places.iter().enumerate() {
             check_guest_path("mount point", guest)?;
             if guest.parent().is_none() {
                 return Err(Error::invalid("a mount cannot replace `/`")
                     .with_hint("use `--rootfs DIR` to choose the root filesystem"));
             }
-            if self.mounts[..index].iter().any(|earlier| earlier.guest == *guest) {
+            if places[..index].contains(guest) {
                 return Err(Error::invalid(format!("`{}` is mounted twice", guest.display())));
             }
         }
@@ -379,17 +368,6 @@ fn check_guest_path(what: &str, path: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn mounts_are_read_only_unless_told() {
-        let parse = |text: &str| text.parse::<Mount>().map(|m| (m.host, m.guest, m.mode));
-        assert_eq!(parse(".:/w"), Ok((".".into(), "/w".into(), MountMode::ReadOnly)));
-        assert_eq!(parse("/a:b:/w:RW"), Ok(("/a:b".into(), "/w".into(), MountMode::ReadWrite)));
-        assert_eq!(parse("/a:b:/w"), Ok(("/a:b".into(), "/w".into(), MountMode::ReadOnly)));
-        for bad in ["", "/a", ":/w", "/a:", "/a:/w:rx", "/a:/w:"] {
-            assert!(parse(bad).is_err(), "{bad}");
-        }
-    }
 
     #[test]
     fn nonsense_is_rejected_before_any_provider_sees_it() {

@@ -7,7 +7,7 @@ use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use pinfold_core::{Command, Context, Error, ErrorKind, Result, TerminalSize};
+use pinfold_core::{Account, Command, Context, Error, ErrorKind, Result, TerminalSize};
 use pinfold_wire::{FileOp, encode, record};
 use rustix::io::Errno;
 use rustix::process::{
@@ -17,7 +17,6 @@ use rustix::stdio;
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
-use crate::account::Account;
 use crate::pipes::{self, Ends, FarEnds};
 use crate::{Workload, files, program, sweep, sys};
 

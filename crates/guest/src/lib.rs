@@ -4,7 +4,6 @@
 //! controls. Whatever touches the sandbox's files, be it a command or a file operation, runs in a
 //! forked child that has first given up all that sets the guest apart from the workload.
 
-pub mod account;
 mod cgroup;
 mod child;
 mod clock;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use pinfold_core::{Command, Error, ErrorKind};
 
-use crate::account::Account;
 use crate::{Workload, sys};
+use pinfold_core::Account;
 
 /// Replaces this process with `command`, or returns why it could not.
 pub(crate) fn execute(command: &Command, workload: &Workload, account: &Account) -> Error {

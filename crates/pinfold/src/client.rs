@@ -2,7 +2,10 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pinfold_core::{Capabilities, Check, Error, ErrorKind, Result, SandboxId, SandboxInfo, Spec};
+use pinfold_core::{
+    Capabilities, Check, Error, ErrorKind, Origin, Result, Root, SandboxId, SandboxInfo, Spec,
+};
+use pinfold_image::Store;
 
 use crate::registry::{self, Backend, Registry};
 use crate::{Registration, Sandbox};
@@ -11,18 +14,27 @@ use crate::{Registration, Sandbox};
 #[derive(Clone)]
 pub struct Client {
     pub(crate) registry: Arc<Registry>,
+    pub(crate) store: Store,
+    pub(crate) store_size: Option<u64>,
 }
 
 /// The settings of a [`Client`].
 pub struct ClientBuilder {
     home: Option<PathBuf>,
     entries: Vec<Registration>,
+    store_size: Option<u64>,
 }
 
 impl ClientBuilder {
     /// Sets where state is kept, in place of `PINFOLD_HOME` or the XDG data directory.
     pub fn home(self, home: impl Into<PathBuf>) -> Self {
         Self { home: Some(home.into()), ..self }
+    }
+
+    /// Sets the size, in bytes, above which the store evicts what it can get again. The default
+    /// is half of the space that it could have.
+    pub fn store_size(self, bytes: u64) -> Self {
+        Self { store_size: Some(bytes), ..self }
     }
 
     /// Adds a provider.
@@ -48,7 +60,11 @@ impl ClientBuilder {
             Error::new(ErrorKind::Unavailable, "there is no directory to keep state in")
                 .with_hint("set PINFOLD_HOME")
         })?;
-        Ok(Client { registry: Arc::new(Registry { home, entries: self.entries }) })
+        Ok(Client {
+            store: Store::new(home.join(registry::STORE)),
+            store_size: self.store_size,
+            registry: Arc::new(Registry { home, entries: self.entries }),
+        })
     }
 }
 
@@ -60,7 +76,7 @@ impl Client {
 
     /// Starts from the defaults of [`Client::new`].
     pub fn builder() -> ClientBuilder {
-        ClientBuilder { home: None, entries: registry::built_in() }
+        ClientBuilder { home: None, entries: registry::built_in(), store_size: None }
     }
 
     /// Where its state is kept.
@@ -89,17 +105,38 @@ impl Client {
         self.backends().take(1).flatten().for_each(|backend| backend.provider.prepare());
     }
 
-    /// Creates a sandbox, and returns once it is ready for commands.
+    /// Creates a sandbox, and returns once it is ready for commands. An image that is not in the
+    /// store is pulled first.
     pub async fn create(&self, mut spec: Spec) -> Result<Sandbox> {
         // Neither is part of what must match when a create is repeated.
         let (id, provider) =
             (spec.id.take().unwrap_or_else(SandboxId::random), spec.provider.take());
-        let backend = self
-            .registry
-            .open(provider.as_deref().or(self.providers().next()).unwrap_or_default())?;
+        let backend = self.backend(provider.as_deref())?;
         self.registry.admit(&backend, &spec)?;
-        let created = backend.provider.create(&id, &spec).await?;
+        // Held until the provider's record vouches for it.
+        let image = match (&spec.root, backend.provider.layer_cache()) {
+            (Root::Image(name), Some(_)) => Some(self.images().obtain(name).await?),
+            (Root::Snapshot(name), Some(_)) => Some(self.images().open(name)?),
+            _ => None,
+        };
+        spec.origin = Origin::default();
+        spec.origin.image = image.as_ref().map(|image| image.id().clone());
+        self.create_on(backend, id, &spec).await
+    }
+
+    pub(crate) async fn create_on(
+        &self,
+        backend: Backend,
+        id: SandboxId,
+        spec: &Spec,
+    ) -> Result<Sandbox> {
+        let created = backend.provider.create(&id, spec).await?;
         Ok(Sandbox::new(self.clone(), backend, id, Some(created)))
+    }
+
+    /// The provider with this name, or the default one.
+    pub(crate) fn backend(&self, name: Option<&str>) -> Result<Backend> {
+        self.registry.open(name.or(self.providers().next()).unwrap_or_default())
     }
 
     /// Finds a sandbox by its id or name. The handle does not own it.
@@ -132,7 +169,7 @@ impl Client {
         Ok(sandboxes)
     }
 
-    fn backends(&self) -> impl Iterator<Item = Result<Backend>> {
+    pub(crate) fn backends(&self) -> impl Iterator<Item = Result<Backend>> {
         self.providers().map(|name| self.registry.open(name))
     }
 }

@@ -1,26 +1,20 @@
 //! A sandbox's files. All of this acts as the sandbox's user, in the sandbox's own view, and takes
 //! relative paths from its working directory.
 
-use std::io::{self, BufRead, BufWriter, Read, Write};
 use std::path::Path;
 
-use futures_util::future::join;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use pinfold_core::{
-    ByteStream, Bytes, Change, Chunk, Error, ErrorKind, Feature, FileInfo, Result, Stream,
+    ByteStream, Bytes, Change, Error, ErrorKind, Feature, FileInfo, Result, Stream,
 };
-use pinfold_tree::{ArchiveWriter, BUFFER, Extractor, read_archive, walk};
-use tokio::sync::mpsc;
-use tokio::task::{JoinError, spawn_blocking};
+use pinfold_tree::{ArchiveWriter, Extractor, read_archive, walk};
 
 use crate::Sandbox;
+use crate::bridge::{consume, produce};
 
 /// The sandbox decides how long a file or a listing is, so what we hold in memory has a limit.
 const MAX_READ: usize = 1 << 30;
 const MAX_LIST: usize = 1_000_000;
-
-/// How many chunks may wait between the link and the thread that works on the host's files.
-const IN_FLIGHT: usize = 4;
 
 impl Sandbox {
     /// Reads a file of up to 1 GiB into memory.
@@ -114,19 +108,10 @@ impl Sandbox {
 
     /// Copies a file or tree from the host to exactly `guest`, merging directories.
     pub async fn upload(&self, host: impl AsRef<Path>, guest: impl AsRef<Path>) -> Result<()> {
-        let (sender, mut receiver) = mpsc::channel(IN_FLIGHT);
         let host = host.as_ref().to_owned();
-        let packing = spawn_blocking(move || {
-            let mut archive =
-                ArchiveWriter(BufWriter::with_capacity(BUFFER, ChunkWriter(sender.clone())));
-            // In the stream, so that the sandbox sees no complete archive.
-            walk(&host, &mut archive).err().map(|error| sender.blocking_send(Err(error)));
-        });
         // Nothing is made inside until the host's side has proved readable.
-        let first = receiver.recv().await.transpose()?;
-        let rest = stream::poll_fn(move |context| receiver.poll_recv(context));
-        self.write_tree(guest, Box::pin(stream::iter(first.map(Ok)).chain(rest))).await?;
-        packing.await.map_err(thread_failed)
+        let archive = produce(move |output| walk(&host, &mut ArchiveWriter(output))).await?;
+        self.write_tree(guest, archive).await
     }
 
     /// Copies a file or tree from the sandbox to exactly `host`, merging directories.
@@ -134,69 +119,12 @@ impl Sandbox {
     /// Nothing is written outside `host`, no link is followed, and no file becomes set-id.
     pub async fn download(&self, guest: impl AsRef<Path>, host: impl AsRef<Path>) -> Result<()> {
         let mut extractor = Extractor::new(host.as_ref())?;
-        let mut archive = self.read_tree(guest).await?;
-        let (sender, receiver) = mpsc::channel(IN_FLIGHT);
-        let unpacking = spawn_blocking(move || {
-            read_archive(&mut ChunkReader { receiver, chunk: Bytes::new() }, &mut extractor)
-        });
-        let forwarding = async move {
-            while let Some(chunk) = archive.next().await
-                && sender.send(chunk).await.is_ok()
-            {}
-        };
-        join(forwarding, unpacking).await.1.map_err(thread_failed)?
+        let archive = self.read_tree(guest).await?;
+        consume(archive, move |input| read_archive(input, &mut extractor)).await
     }
 }
 
 fn too_large(path: &Path, limit: &str, instead: &str) -> Error {
     Error::new(ErrorKind::LimitReached, format!("`{}` is larger than {limit}", path.display()))
         .with_hint(format!("use `{instead}`"))
-}
-
-fn thread_failed(cause: JoinError) -> Error {
-    Error::new(ErrorKind::Io, "the copy was cut short").with_cause(cause)
-}
-
-struct ChunkWriter(mpsc::Sender<Result<Bytes>>);
-
-impl Write for ChunkWriter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let len = bytes.len().min(Chunk::SIZE);
-        let mut chunk = Chunk::new(len);
-        chunk.copy_from_slice(&bytes[..len]);
-        let sent = self.0.blocking_send(Ok(chunk.freeze(len)));
-        sent.map(|()| len).map_err(|_| io::ErrorKind::BrokenPipe.into())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct ChunkReader {
-    receiver: mpsc::Receiver<Result<Bytes>>,
-    chunk: Bytes,
-}
-
-impl Read for ChunkReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.fill_buf()?.read(buffer)?;
-        self.consume(len);
-        Ok(len)
-    }
-}
-
-impl BufRead for ChunkReader {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        while self.chunk.is_empty()
-            && let Some(chunk) = self.receiver.blocking_recv()
-        {
-            self.chunk = chunk?;
-        }
-        Ok(&self.chunk)
-    }
-
-    fn consume(&mut self, len: usize) {
-        self.chunk = self.chunk.slice(len..);
-    }
 }

@@ -6,36 +6,48 @@
 //!
 //! A [`Client`] finds providers and sandboxes. A [`Spec`] describes a sandbox, and what a provider
 //! cannot enforce is refused before anything starts. A [`Sandbox`] runs a [`Command`] and moves
-//! files. A [`Pool`] keeps sandboxes ready. All of it runs on Tokio, with I/O and time enabled.
+//! files. [`Images`] holds images and snapshots. A [`Pool`] keeps sandboxes ready.
+//! All of it runs on Tokio, with I/O and time enabled.
 
+mod bridge;
 mod client;
 mod files;
 mod hints;
+mod images;
+mod notes;
 mod output;
 mod pool;
 mod process;
+mod prune;
 mod refuse;
 mod registry;
 mod sandbox;
+mod snapshot;
+mod volumes;
 
 pub use pinfold_core::{
     ByteStream, Bytes, Capabilities, Change, ChangeKind, Channel, Check, Chunk, Command, CommandId,
-    CommandInfo, Context, Enforcement, Error, ErrorKind, Event, Exit, Feature, FileInfo, FileKind,
-    Input, Isolation, Lifetime, Limit, Limits, LimitsInForce, Mount, MountMode, Need, Network,
-    Outcome, Remains, Result, Root, SandboxId, SandboxInfo, Shortfall, Spec, State, Stats, Stream,
-    TerminalSize, Verdict, text, units,
+    CommandInfo, Context, Difference, DifferenceKind, Digest, Enforcement, Error, ErrorKind, Event,
+    Exit, Feature, FileInfo, FileKind, Input, Isolation, Lifetime, Limit, Limits, LimitsInForce,
+    Mount, MountMode, Need, Network, Origin, Outcome, Remains, Result, Root, SandboxId,
+    SandboxInfo, Shortfall, Spec, State, Stats, Stream, TerminalSize, Verdict, Version, VolumeInfo,
+    VolumeMount, VolumeName, text, units,
 };
 
 pub use client::{Client, ClientBuilder};
+pub use images::{ImageInfo, Images};
 pub use output::{Collector, Output};
+pub use pinfold_image::Source;
 pub use pool::Pool;
 pub use process::{Process, ProcessHandle};
+pub use prune::{Prune, Pruned};
 pub use registry::Registration;
 pub use sandbox::Sandbox;
 
 /// What a provider implements. Give one to [`ClientBuilder::register`].
 pub mod provider {
     pub use pinfold_core::{
-        Attachment, Connection, Control, Created, Lease, Provider, async_trait,
+        Attachment, Connection, Contents, Control, Created, DiffEvent, Import, LayerCache, Lease,
+        Part, Provider, Still, Volumes, async_trait,
     };
 }

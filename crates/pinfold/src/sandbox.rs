@@ -20,7 +20,7 @@ pub struct Sandbox {
 
 /// What a sandbox's processes need of it, without keeping it alive.
 pub(crate) struct Shared {
-    client: Client,
+    pub(crate) client: Client,
     pub(crate) backend: Backend,
     pub(crate) id: SandboxId,
     connection: OnceCell<Arc<dyn Connection>>,
@@ -170,7 +170,17 @@ impl Sandbox {
 
     /// Removes it, from any state, and returns once nothing of it is left.
     pub async fn destroy(&self) -> Result<()> {
-        self.shared.backend.provider.destroy(self.id()).await
+        self.shared.backend.provider.destroy(self.id()).await?;
+        // It may have been the last fork that stood on its layer.
+        if self.shared.client.notes().remove(self.id()) {
+            self.shared.client.sweep().await?;
+        }
+        Ok(())
+    }
+
+    /// Whether this handle owns it.
+    pub(crate) fn is_owned(&self) -> bool {
+        self.lease.is_some()
     }
 
     /// Lets go of it. If this handle owns it, that returns once none of its code can run, and

@@ -2,11 +2,13 @@
 //!
 //! A source ([`walk`] or [`read_archive`]) feeds entries to a [`Sink`] ([`ArchiveWriter`] or
 //! [`Extractor`]). Files, directories and symbolic links are carried with their permissions and
-//! modification times. Owners, set-id bits and special files are not.
+//! modification times. Owners, set-id bits and special files are not; [`tar`] has those too.
 
 mod archive;
 mod extract;
+mod room;
 mod staged;
+pub mod tar;
 mod walk;
 
 use std::fs::File;
@@ -17,6 +19,7 @@ use pinfold_core::{Error, ErrorKind, Result};
 
 pub use archive::{ArchiveWriter, read_archive};
 pub use extract::Extractor;
+pub use room::{Room, default_reserve};
 pub use staged::Staged;
 pub use walk::walk;
 
@@ -64,7 +67,7 @@ pub fn read_buffered(file: File, size: u64) -> BufReader<File> {
 }
 
 /// Moves exactly `size` bytes.
-fn transfer(from: &mut impl BufRead, to: &mut impl Write, size: u64) -> io::Result<()> {
+pub fn transfer(from: &mut impl BufRead, to: &mut impl Write, size: u64) -> io::Result<()> {
     let mut from = from.take(size);
     if size > BUFFER as u64 {
         // `io::copy` stays inside the kernel where it can, but finding that out costs system calls.
@@ -82,6 +85,7 @@ fn transfer(from: &mut impl BufRead, to: &mut impl Write, size: u64) -> io::Resu
     Ok(())
 }
 
-fn too_deep() -> Error {
+/// The error for a tree that passes [`MAX_DEPTH`].
+pub fn too_deep() -> Error {
     Error::new(ErrorKind::LimitReached, format!("the tree nests deeper than {MAX_DEPTH} levels"))
 }

@@ -7,8 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use pinfold_core::{Context, Error, ErrorKind, Result};
-use pinfold_guest::account::Account;
+use pinfold_core::{Account, Context, Error, ErrorKind, Result};
 use pinfold_guest::sys as guest_sys;
 use pinfold_native_plan::{ID_COUNT, IdRange, Ids, Plan};
 use rustix::fs::{Mode, OFlags};

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
-use pinfold_core::{Error, Result};
+use crate::{Error, Result};
 
 /// More than any real account file, and little enough to read in a moment.
 const MAX_FILE: u64 = 16 << 20;

@@ -1,0 +1,153 @@
+//! Blobs on their way in.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use pinfold_core::units::MIB;
+use pinfold_core::{Context, Digest, Result, SandboxId};
+use pinfold_tree::Room;
+
+use super::{Blob, DRAFTS, Store, optional};
+use crate::Hasher;
+use crate::content::mismatch;
+
+/// How much is written before the disk is set to work on it, so that the final sync is short.
+const WRITE_AHEAD: u64 = 4 * MIB;
+
+/// A blob that is being written. Dropped, it leaves nothing; after a kill, a sweep removes it.
+pub struct Draft {
+    store: Store,
+    /// Until it is committed.
+    path: Option<PathBuf>,
+    file: File,
+    expected: Option<Digest>,
+    hasher: Hasher,
+    room: Room,
+    written: u64,
+    started: u64,
+}
+
+/// What to do about a blob that is wanted.
+pub enum Fetch {
+    /// Nothing: it is there.
+    Present(Blob),
+    /// Ask again in a moment: someone else is writing it.
+    Busy,
+    /// Write it.
+    Missing(Box<Draft>),
+}
+
+impl Store {
+    /// Starts a blob whose digest is not known yet.
+    pub fn draft(&self) -> Result<Draft> {
+        let name = SandboxId::random();
+        self.between_sweeps(|| {
+            self.claim(name.as_str())?.ok_or(io::ErrorKind::AlreadyExists.into())
+        })
+    }
+
+    /// Finds a blob, or the sole right to write it.
+    pub fn fetch(&self, digest: &Digest) -> Result<Fetch> {
+        self.between_sweeps(|| {
+            if let Some(blob) = self.hold(digest)? {
+                return Ok(Fetch::Present(blob));
+            }
+            let Some(mut draft) = self.claim(digest.hex())? else { return Ok(Fetch::Busy) };
+            draft.expected = Some(digest.clone());
+            // The last writer may have finished between our two looks.
+            Ok(self.hold(digest)?.map_or(Fetch::Missing(Box::new(draft)), Fetch::Present))
+        })
+    }
+
+    fn claim(&self, name: &str) -> io::Result<Option<Draft>> {
+        let path = self.0.join(DRAFTS).join(name);
+        let file = File::options().create(true).append(true).open(&path)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked?,
+        }
+        // It may have become a blob since we opened it.
+        if optional(path.metadata())?.map(|named| named.ino()) != Some(file.metadata()?.ino()) {
+            return Ok(None);
+        }
+        if file.metadata()?.len() > 0 {
+            // Its writer was killed, perhaps just after giving it a blob's name too.
+            fs::remove_file(&path)?;
+            return self.claim(name);
+        }
+        Ok(Some(Draft {
+            store: self.clone(),
+            path: Some(path),
+            file,
+            expected: None,
+            hasher: Hasher::default(),
+            room: Room::default(),
+            written: 0,
+            started: 0,
+        }))
+    }
+}
+
+impl Draft {
+    /// How many bytes it has.
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// Fails at once if the disk cannot take `bytes` more.
+    pub fn check_room(&self, bytes: u64) -> Result<()> {
+        Room::default().take(&self.file, bytes).with_context(self.store.failure())
+    }
+
+    /// Makes it a blob, unless it was fetched for another digest than its content has.
+    pub fn commit(mut self) -> Result<Blob> {
+        let (digest, store) = (self.hasher.digest(), self.store.clone());
+        if let Some(expected) = self.expected.as_ref().filter(|expected| **expected != digest) {
+            return Err(mismatch(expected, &digest));
+        }
+        if let Some(blob) = store.blob(&digest)? {
+            return Ok(blob);
+        }
+        self.file.sync_all().with_context(store.failure())?;
+        store.between_sweeps(|| {
+            let path = self.path.as_ref().ok_or(io::ErrorKind::NotFound)?;
+            // Not a rename, which would replace a twin that others have locked.
+            match fs::hard_link(path, store.blob_path(&digest)) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                linked => linked?,
+            }
+            self.path.take().map(fs::remove_file).transpose()?;
+            self.file.unlock()?;
+            store.hold(&digest)?.ok_or(io::ErrorKind::NotFound.into())
+        })
+    }
+}
+
+impl Write for Draft {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.room.take(&self.file, bytes.len() as u64)?;
+        let len = self.file.write(bytes)?;
+        self.hasher.update(&bytes[..len]);
+        self.written += len as u64;
+        if self.written - self.started >= WRITE_AHEAD {
+            // This starts the writing of dirty pages, and drops only clean ones.
+            #[cfg(target_os = "linux")]
+            let _ =
+                rustix::fs::fadvise(&self.file, self.started, None, rustix::fs::Advice::DontNeed);
+            self.started = self.written;
+        }
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        self.path.take().map(fs::remove_file);
+    }
+}

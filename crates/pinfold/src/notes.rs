@@ -1,0 +1,54 @@
+//! What the client remembers about a sandbox, whatever its provider: what `apply` has brought
+//! back from it. Every fork has a note, if only an empty one.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+
+use pinfold_core::{Context, Result, SandboxId};
+
+use crate::Client;
+
+pub(crate) struct Notes(PathBuf);
+
+impl Client {
+    pub(crate) fn notes(&self) -> Notes {
+        Notes(self.store.path().join("notes"))
+    }
+}
+
+impl Notes {
+    /// A sandbox's note, which is empty if it has none. It may be that of an earlier one with its id.
+    pub(crate) fn read(&self, id: &SandboxId) -> Result<Vec<u8>> {
+        match fs::read(self.0.join(id.as_str())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            read => read.with_context(|| format!("cannot read the note on `{id}`")),
+        }
+    }
+
+    pub(crate) fn write(&self, id: &SandboxId, note: &[u8]) -> Result<()> {
+        let write = || -> io::Result<()> {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+            let dir = fs::File::open(&self.0)?;
+            let mut staged =
+                pinfold_tree::Staged::new(std::os::fd::AsFd::as_fd(&dir), 0o600.into())?;
+            staged.file().write_all(note)?;
+            if !note.is_empty() {
+                staged.file().sync_all()?;
+            }
+            staged.commit(id.as_str().as_ref())
+        };
+        write().with_context(|| format!("cannot write the note on `{id}`"))
+    }
+
+    /// Says whether there was one.
+    pub(crate) fn remove(&self, id: &SandboxId) -> bool {
+        fs::remove_file(self.0.join(id.as_str())).is_ok()
+    }
+
+    pub(crate) fn ids(&self) -> Vec<SandboxId> {
+        let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        files.filter_map(|file| file.file_name().to_str()?.parse().ok()).collect()
+    }
+}

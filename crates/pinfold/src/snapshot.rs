@@ -1,0 +1,213 @@
+//! Saving a sandbox's files as an image, and branching from them.
+
+use std::fs::File;
+use std::io::{self, BufRead, Write};
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use pinfold_core::{
+    Context, Error, ErrorKind, Feature, Import, Lifetime, MountMode, Part, Result, Root, SandboxId,
+    Spec, Still,
+};
+use pinfold_image::oci::{self, Config};
+use pinfold_image::{Blob, Draft, Image, MAX_LAYERS, Source};
+
+use crate::bridge::{blocking, consume, produce};
+use crate::images::new_name;
+use crate::{ImageInfo, Sandbox};
+
+/// What an image's history says of a snapshot's layer.
+const CREATED_BY: &str = "pinfold snapshot";
+/// How many snapshots pile up before they are merged into one layer.
+const MAX_CHAIN: usize = 16;
+/// Where any image is halved, which leaves room below the limits of other tools too.
+const DEEP: usize = MAX_LAYERS - 8;
+const MAX_FORKS: usize = 1000;
+const FORKS_AT_ONCE: usize = 8;
+/// The length of a tar archive with no member.
+const EMPTY_LAYER: u64 = 1024;
+
+/// A sandbox's changes to its root, on their way to becoming an image.
+pub(crate) struct Changes {
+    draft: Draft,
+    /// How many of the base image's layers they include.
+    absorbed: usize,
+}
+
+fn layers_to_absorb(base: &Image) -> usize {
+    let steps = base.config.history.iter().rev().filter(|step| !step.empty_layer);
+    match (
+        steps.take_while(|step| step.created_by == CREATED_BY).count(),
+        base.manifest.layers.len(),
+    ) {
+        (_, layers @ DEEP..) => layers / 2,
+        (chain @ MAX_CHAIN.., layers) => chain.min(layers),
+        _ => 0,
+    }
+}
+
+impl Sandbox {
+    /// Saves its files as the image `name`, and returns once that is safe on disk. Its variables,
+    /// user and working directory are saved too; its mounts, volumes and processes are not.
+    ///
+    /// It may be in any state. A running one is frozen while its changes are read. A snapshot that
+    /// had the name stays, under its id.
+    pub async fn snapshot(&self, name: &str) -> Result<ImageInfo> {
+        let name = new_name(name)?;
+        self.shared.require([Feature::Snapshot])?;
+        let (image, _) = self.capture(&self.inspect().await?.spec, false).await?;
+        self.shared.client.images().admit(image, Some(name), Source::Snapshot).await
+    }
+
+    /// Makes `count` new sandboxes with its spec and its files as they are now, its changes to
+    /// `cow` mounts included. They start with no processes and no name, and are tied only if this
+    /// handle owns it. Either all are made or none.
+    pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
+        let (client, backend) = (&self.shared.client, &self.shared.backend);
+        self.shared.require([Feature::Snapshot])?;
+        let info = self.inspect().await?;
+        let mut spec = info.spec;
+        check_forkable(self.id(), &spec, count)?;
+        let (image, cows) = self.capture(&spec, true).await?;
+        spec.name = None;
+        spec.root = Root::Snapshot(image.id().to_string());
+        spec.lifetime = if self.is_owned() { Lifetime::Tied } else { Lifetime::Detached };
+        spec.origin.image = Some(image.id().clone());
+        spec.origin.forked_from_ms.get_or_insert(info.created_ms);
+        client.registry.admit(backend, &spec)?;
+        if let Some(cache) = backend.provider.layer_cache() {
+            cache.unpack(image.id()).await?;
+        }
+
+        let note = client.notes().read(self.id())?;
+        let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
+        let branch = async |id: SandboxId| -> Result<Sandbox> {
+            let child = client.create_on(backend.clone(), id, &spec).await?;
+            client.notes().write(child.id(), &note)?;
+            for (guest, layer) in &cows {
+                let path = client.store.blob_path(layer.digest());
+                let archive = produce(move |output| {
+                    let copied = File::open(path).and_then(|mut it| io::copy(&mut it, output));
+                    copied.and_then(|_| output.flush()).context("cannot read a stored layer")
+                });
+                child
+                    .shared
+                    .connection()
+                    .await?
+                    .import(guest, archive.await?, Import::Layer)
+                    .await?;
+            }
+            Ok(child)
+        };
+        let attempts: Vec<_> = ids.iter().cloned().map(branch).collect();
+        let children: Vec<_> = stream::iter(attempts).buffered(FORKS_AT_ONCE).collect().await;
+        let children: Result<Vec<_>> = children.into_iter().collect();
+        for id in ids.iter().filter(|_| children.is_err()) {
+            let _ = backend.provider.destroy(id).await;
+            client.notes().remove(id);
+        }
+        let _ = client.evict().await;
+        children
+    }
+
+    /// Its files as an image with no name and, if asked, its changes to each `cow` mount.
+    async fn capture(
+        &self,
+        spec: &Spec,
+        with_cows: bool,
+    ) -> Result<(Arc<Image>, Vec<(std::path::PathBuf, Blob)>)> {
+        let base = spec.origin.image.as_ref().map(|id| self.shared.client.store.image(id));
+        let base = base.transpose()?.map(Arc::new);
+        let still = self.shared.backend.provider.hold_still(self.id()).await?;
+        let changes = self.read_changes(&*still, base.as_deref()).await?;
+        let mut drafts = Vec::new();
+        for mount in spec.mounts.iter().filter(|it| with_cows && it.mode == MountMode::CopyOnWrite)
+        {
+            let draft = self.read_layer(&*still, Part::Mount(mount.guest.clone())).await?;
+            drafts.push((mount.guest.clone(), draft));
+        }
+        still.release().await?;
+
+        let mut config = base.as_ref().map_or_else(Config::scratch, |base| base.config.clone());
+        let settings = &mut config.config;
+        if spec.root == Root::Host {
+            settings.labels.insert(Image::ON_HOST.into(), "true".into());
+        }
+        spec.env.iter().for_each(|(key, value)| settings.set_variable(key, value));
+        spec.user.iter().for_each(|user| settings.user.clone_from(user));
+        spec.workdir.iter().for_each(|dir| settings.working_dir = dir.display().to_string());
+        let image = self.layer_on(base, changes, config, CREATED_BY.into()).await?;
+        let commit = |(guest, draft): (_, Draft)| Ok((guest, draft.commit()?));
+        Ok((image, blocking(move || drafts.into_iter().map(commit).collect()).await?))
+    }
+
+    /// Reads its changes to `base`, the image that it was made from.
+    pub(crate) async fn read_changes(
+        &self,
+        still: &dyn Still,
+        base: Option<&Image>,
+    ) -> Result<Changes> {
+        let absorbed = base.map_or(0, layers_to_absorb);
+        Ok(Changes {
+            draft: self.read_layer(still, Part::Root { absorb: absorbed }).await?,
+            absorbed,
+        })
+    }
+
+    async fn read_layer(&self, still: &dyn Still, part: Part) -> Result<Draft> {
+        let mut draft = self.shared.client.store.draft()?;
+        let copy = move |input: &mut dyn BufRead| -> io::Result<Draft> {
+            while let bytes @ [_, ..] = input.fill_buf()? {
+                let len = draft.write(bytes)?;
+                input.consume(len);
+            }
+            Ok(draft)
+        };
+        consume(still.layer(part).await?, |input| {
+            copy(input).context("cannot store the sandbox's files")
+        })
+        .await
+    }
+
+    /// An image with no name: the layers of `base`, then `changes`, under `config` with the step added.
+    pub(crate) async fn layer_on(
+        &self,
+        base: Option<Arc<Image>>,
+        Changes { draft, absorbed }: Changes,
+        mut config: Config,
+        created_by: String,
+    ) -> Result<Arc<Image>> {
+        let store = self.shared.client.store.clone();
+        blocking(move || {
+            let mut layers = base.as_ref().map_or(Vec::new(), |base| base.manifest.layers.clone());
+            layers.truncate(layers.len() - absorbed);
+            config.rootfs.diff_ids.truncate(layers.len());
+            let steps = config.history.iter_mut().rev().filter(|step| !step.empty_layer);
+            steps.take(absorbed).for_each(|step| step.empty_layer = true);
+            // Other tools refuse an image with no layer.
+            let is_needed = draft.written() > EMPTY_LAYER || layers.is_empty();
+            let blob = is_needed.then(|| draft.commit()).transpose()?;
+            layers.extend(blob.iter().map(|blob| blob.descriptor(oci::LAYER_TAR)));
+            config.record(created_by, blob.as_ref().map(|blob| blob.digest().clone()));
+            store.assemble(&config, &layers).map(Arc::new)
+        })
+        .await
+    }
+}
+
+fn check_forkable(id: &SandboxId, spec: &Spec, count: usize) -> Result<()> {
+    if !(1..=MAX_FORKS).contains(&count) {
+        return Err(Error::invalid(format!(
+            "a fork makes 1 to {MAX_FORKS} sandboxes, not {count}"
+        )));
+    }
+    let mounts =
+        spec.mounts.iter().filter(|it| it.mode == MountMode::ReadWrite).map(|it| &it.guest);
+    let volumes = spec.volumes.iter().filter(|it| !it.read_only).map(|it| &it.guest);
+    let Some(shared) = mounts.chain(volumes).next() else { return Ok(()) };
+    Err(Error::new(ErrorKind::Unsupported, format!("cannot fork `{id}`"))
+        .with_cause(format!("its branches would all write to the same `{}`", shared.display()))
+        .with_hint(
+            "take a snapshot, and give each `pinfold create --from` the mounts that it should have",
+        ))
+}
