@@ -10,7 +10,7 @@ use std::process::Command;
 use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for source in ["core", "guest", "tree", "wire"] {
+    for source in ["core", "guest", "layer", "tree", "wire"] {
         println!("cargo::rerun-if-changed=../../crates/{source}/src");
     }
     for source in ["launcher", "plan", "../../Cargo.lock", "../../Cargo.toml"] {

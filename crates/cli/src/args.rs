@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 use pinfold::units::{parse_duration, parse_size};
-use pinfold::{CommandId, Error, Mount, Need, Network, Result, SandboxId, text};
+use pinfold::{CommandId, Error, Mount, Need, Network, Result, SandboxId, VolumeMount, text};
 
 /// Run untrusted code in a sandbox
 #[derive(Parser)]
@@ -142,6 +142,31 @@ Examples:
     /// Start a stopped or lost sandbox on the files that it had
     Start(Target),
 
+    /// Save a sandbox's files as an image, and print its id
+    #[command(after_help = "\
+Example:
+  pinfold snapshot dev --name ready && pinfold create --from ready
+
+Mounts, volumes and processes are not saved. `pinfold image` lists, removes, saves and pushes snapshots.")]
+    Snapshot(crate::state::SnapshotArgs),
+
+    /// Make new sandboxes with a sandbox's files as they are now, and print their ids
+    #[command(
+        after_help = "Example:\n  for box in $(pinfold fork dev --count 4); do pinfold exec $box -- make test; done"
+    )]
+    Fork(crate::state::ForkArgs),
+
+    /// Manage named volumes, which outlive sandboxes
+    #[command(after_help = "Example:\n  pinfold run --volume data:/data -- touch /data/kept")]
+    Volume {
+        #[command(subcommand)]
+        action: crate::state::VolumeAction,
+    },
+
+    /// Free the space that caches and leftovers take, and report it
+    #[command(after_help = "Sandboxes, volumes and the images that they use are never removed.")]
+    Prune(crate::state::PruneArgs),
+
     /// Remove sandboxes, in any state, with their files
     Rm {
         /// Ids or names; one that does not exist is no error
@@ -183,6 +208,7 @@ pub(crate) struct Format {
 }
 
 #[derive(Args)]
+#[command(mut_arg("argv", |argv| argv.required_unless_present_any(["image", "from"])))]
 pub(crate) struct RunArgs {
     #[command(flatten)]
     pub(crate) command: CommandArgs,
@@ -209,6 +235,7 @@ pub(crate) struct CreateArgs {
 }
 
 #[derive(Args)]
+#[command(mut_arg("argv", |argv| argv.required(true).help("The program and its arguments")))]
 pub(crate) struct ExecArgs {
     #[command(flatten)]
     pub(crate) target: Target,
@@ -262,8 +289,8 @@ pub(crate) struct CommandArgs {
     pub(crate) tty: bool,
     #[command(flatten)]
     pub(crate) format: Format,
-    /// The program and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    /// The program and its arguments; `run` defaults to the image's
+    #[arg(value_name = "CMD", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub(crate) argv: Vec<OsString>,
 }
 
@@ -298,6 +325,12 @@ pub(crate) struct SpecArgs {
     /// Start from a directory, which is never changed
     #[arg(long, value_name = "DIR", conflicts_with = "image", value_hint = ValueHint::DirPath)]
     pub(crate) rootfs: Option<PathBuf>,
+    /// Start from a snapshot
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "rootfs"])]
+    pub(crate) from: Option<String>,
+    /// Show a named volume, which is made if it is missing
+    #[arg(long, value_name = "NAME:GUEST[:ro]", value_parser = explained(str::parse::<VolumeMount>))]
+    pub(crate) volume: Vec<VolumeMount>,
     /// Show a host path: read-only (the default), writable, or as a private writable copy
     #[arg(long, value_name = "HOST:GUEST[:ro|rw|cow]", value_parser = explained(str::parse::<Mount>))]
     pub(crate) mount: Vec<Mount>,

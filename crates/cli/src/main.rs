@@ -9,6 +9,7 @@ mod print;
 mod reference;
 mod run;
 mod settings;
+mod state;
 mod stdio;
 mod terminal;
 
@@ -51,6 +52,10 @@ async fn perform(client: Client, action: Action) -> Result<u8> {
         Action::Doctor { provider, format } => {
             return manage::doctor(&client, provider, format).await;
         }
+        Action::Volume { action } => return state::volume(&client, action).await,
+        Action::Snapshot(args) => state::snapshot(&client, args).await?,
+        Action::Fork(args) => state::fork(&client, args).await?,
+        Action::Prune(args) => state::prune(&client, args).await?,
         Action::Create(args) => manage::create(&client, args).await?,
         Action::Kill { target, command, signal } => {
             let process = client.get(&target.sandbox).await?.process(command);

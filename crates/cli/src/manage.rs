@@ -3,7 +3,7 @@
 use std::time::UNIX_EPOCH;
 
 use pinfold::units::format_size;
-use pinfold::{Check, Client, Limit, Outcome, Result, Root, Sandbox, Verdict};
+use pinfold::{Check, Client, Digest, Limit, Outcome, Result, Root, Sandbox, Verdict};
 use serde_json::json;
 
 use crate::args::{CreateArgs, Format};
@@ -32,7 +32,7 @@ pub(crate) async fn remove(client: &Client, references: &[String]) -> Result<u8>
     Ok(status)
 }
 
-fn age(created_ms: u64) -> String {
+pub(crate) fn age(created_ms: u64) -> String {
     match UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(created_ms / 1000) {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
@@ -44,7 +44,9 @@ fn age(created_ms: u64) -> String {
 fn root_name(root: &Root) -> String {
     match root {
         Root::Directory(path) => path.display().to_string(),
-        Root::Image(reference) => reference.clone(),
+        Root::Image(name) | Root::Snapshot(name) => {
+            name.parse().map_or_else(|_| name.clone(), |id: Digest| id.short().into())
+        }
         _ => "host".into(),
     }
 }
@@ -110,6 +112,7 @@ pub(crate) async fn inspect(sandbox: &Sandbox, format: Format) -> Result<()> {
         ("lifetime", Some(spec.lifetime.to_string())),
         ("age", Some(age(info.created_ms))),
         ("image", Some(root_name(&spec.root))),
+        ("image id", spec.origin.image.map(|id| id.to_string())),
         ("user", spec.user),
         ("workdir", spec.workdir.map(|dir| dir.display().to_string())),
         ("network", Some(spec.network.to_string())),
@@ -121,6 +124,10 @@ pub(crate) async fn inspect(sandbox: &Sandbox, format: Format) -> Result<()> {
     ];
     rows.extend(spec.mounts.iter().map(|it| {
         ("mount", Some(format!("{}:{}:{}", it.host.display(), it.guest.display(), it.mode)))
+    }));
+    rows.extend(spec.volumes.iter().map(|it| {
+        let mode = if it.read_only { ":ro" } else { "" };
+        ("volume", Some(format!("{}:{}{mode}", it.name, it.guest.display())))
     }));
     rows.extend(spec.env.keys().map(|key| ("env", Some(key.clone()))));
     rows.extend(spec.labels.iter().map(|(key, value)| ("label", Some(format!("{key}={value}")))));

@@ -50,10 +50,15 @@ async fn run_in(sandbox: &Sandbox, mut command: Command, format: Format) -> Resu
 }
 
 pub(crate) async fn run(client: &Client, args: RunArgs) -> Result<u8> {
-    let command = command(&args.command);
-    command.validate()?;
+    let mut command = command(&args.command);
+    if !command.argv.is_empty() {
+        command.validate()?;
+    }
     let sandbox =
         client.create(settings::spec(args.spec, args.environment)?.keep_changes(!args.rm)).await?;
+    if command.argv.is_empty() {
+        command.argv = sandbox.default_command().await?.argv;
+    }
     let status = run_in(&sandbox, command, args.command.format).await;
     let id = sandbox.id().clone();
     if sandbox.release().await? == Remains::Kept {

@@ -111,6 +111,10 @@ pub(crate) fn spec(args: SpecArgs, environment: Environment) -> Result<Spec> {
         (None, Some(image)) => Spec::new().image(image),
         (None, None) => Spec::new(),
     };
+    if let Some(snapshot) = args.from {
+        spec = spec.from_snapshot(snapshot);
+    }
+    spec.volumes = args.volume;
     spec.provider = settings.choose(args.provider, "provider", word)?;
     spec.limits.cpus =
         settings.choose(args.cpus, "cpus", |text| usable(number(text)?, Spec::cpus))?;

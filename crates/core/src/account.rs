@@ -1,6 +1,5 @@
 //! Turning `USER[:GROUP]` into ids, from files that the workload may have written.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
@@ -24,7 +23,10 @@ pub struct Account {
 
 impl Account {
     /// Resolves `user`, or root, as Docker does. `open` opens a path inside the sandbox.
-    pub fn resolve(user: Option<&str>, open: impl Fn(&str) -> io::Result<File>) -> Result<Self> {
+    pub fn resolve<R: Read>(
+        user: Option<&str>,
+        open: impl Fn(&str) -> io::Result<R>,
+    ) -> Result<Self> {
         let read = |path| {
             let mut text = Vec::with_capacity(4096);
             // An image need not have these files, and a number needs no entry.

@@ -46,14 +46,16 @@ impl Work {
     }
 
     pub(crate) fn stores(&self) -> bool {
-        use FileOp::{Copy, Rename, Write, WriteTree};
-        matches!(self, Self::File(Write(_) | WriteTree(_) | Copy(..) | Rename(..)))
+        use FileOp::{Copy, Import, Rename, Write, WriteTree};
+        matches!(self, Self::File(Write(_) | WriteTree(_) | Import(..) | Copy(..) | Rename(..)))
     }
 
     pub(crate) fn takes_input(&self) -> bool {
         match self {
             Self::Command(command) => command.stdin,
-            Self::File(op) => matches!(op, FileOp::Write(_) | FileOp::WriteTree(_)),
+            Self::File(op) => {
+                matches!(op, FileOp::Write(_) | FileOp::WriteTree(_) | FileOp::Import(..))
+            }
         }
     }
 }
@@ -192,7 +194,9 @@ fn perform(
     let workdir = workload.workdir.as_deref().unwrap_or(&account.home);
     // Docker too makes a missing working directory, and enters it before it drops root.
     let entered = std::env::set_current_dir(workdir).or_else(|_| make_workdir(workload, usual));
-    assume(&account, work.takes_input())?;
+    if !matches!(work, Work::File(FileOp::Export(_) | FileOp::Import(..))) {
+        assume(&account, work.takes_input())?;
+    }
 
     let own = command.and_then(|command| command.workdir.as_deref()).map(Path::new);
     let cannot_enter = |dir: &Path, error: io::Error| {

@@ -8,6 +8,7 @@ use pinfold_core::{Context, Error, ErrorKind, Result};
 use crate::{Freezer, Workload, procs, sys};
 
 const PATIENCE: Duration = Duration::from_secs(10);
+const STOPPING: Duration = Duration::from_millis(500);
 
 /// A frozen workload.
 pub(crate) struct Pause {
@@ -27,6 +28,13 @@ impl Pause {
                 procs::pids().into_iter().filter(|pid| procs::stat(*pid).stopped).collect();
             let pause = Self { already_stopped };
             pause.hold(workload);
+            // A signal takes a moment. One that waits in `vfork` never stops, and writes nothing.
+            let began = Instant::now();
+            while procs::pids().into_iter().any(|pid| procs::stat(pid).live)
+                && began.elapsed() < STOPPING
+            {
+                sleep(Duration::from_micros(200));
+            }
             return Ok(pause);
         };
         let began = Instant::now();

@@ -33,6 +33,8 @@ pub(crate) struct Peer {
     filled: usize,
     /// What the socket would not take yet. Output waits in its log until this is empty.
     backlog: Vec<u8>,
+    /// A request that waits for a hold to end. Nothing more is read until then.
+    parked: Option<(Header, Chunk)>,
     /// The job behind each open stream.
     pub(crate) streams: BTreeMap<u32, u64>,
 }
@@ -48,6 +50,7 @@ impl Peer {
             partial: Chunk::new(Hello::LEN),
             filled: 0,
             backlog: Vec::new(),
+            parked: None,
             streams: BTreeMap::new(),
         };
         peer.write(&Hello { instance }.encode(), &[]);
@@ -56,6 +59,9 @@ impl Peer {
 
     /// The next whole frame, if one has come. An error ends the connection.
     pub(crate) fn receive(&mut self) -> io::Result<Option<(Header, Chunk)>> {
+        if self.parked.is_some() {
+            return Ok(self.parked.take());
+        }
         loop {
             while self.filled < self.partial.len() {
                 match self.socket.read(&mut self.partial[self.filled..]) {
@@ -79,6 +85,11 @@ impl Peer {
                 Expecting::Payload(header) => return Ok(Some((header, bytes))),
             }
         }
+    }
+
+    /// Has [`Peer::receive`] give this frame again.
+    pub(crate) fn park(&mut self, header: Header, payload: Chunk) {
+        self.parked = Some((header, payload));
     }
 
     pub(crate) fn is_congested(&self) -> bool {

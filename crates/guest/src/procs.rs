@@ -36,6 +36,8 @@ fn read(pid: i32, file: &str) -> String {
 #[derive(Default)]
 pub(crate) struct Stat {
     pub(crate) stopped: bool,
+    /// Whether it is neither stopped nor dead.
+    pub(crate) live: bool,
     pub(crate) threads: u64,
     /// With that of the children that it has reaped.
     pub(crate) system_time: u64,
@@ -53,6 +55,7 @@ pub(crate) fn stat(pid: i32) -> Stat {
     let column = |number: usize| fields.get(number - 3).copied().unwrap_or(0);
     Stat {
         stopped: rest.starts_with('T'),
+        live: rest.starts_with(['R', 'S', 'D']),
         threads: column(20),
         system_time: column(15) + column(17),
         own_time: column(14) + column(15),

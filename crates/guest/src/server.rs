@@ -81,7 +81,10 @@ pub(crate) struct Server {
     serial: u64,
     clock: Clock,
     spare: Spare,
+    /// Present while the user has paused the workload, or any host holds it still.
     pause: Option<Pause>,
+    paused: bool,
+    holders: Vec<u64>,
     more_to_reap: bool,
     done: bool,
 }
@@ -110,6 +113,8 @@ impl Server {
                 clock: Clock::start(),
                 spare: Spare::new(),
                 pause: None,
+                paused: false,
+                holders: Vec::new(),
                 more_to_reap: false,
                 done: false,
             };
@@ -185,11 +190,7 @@ impl Server {
                 self.reap();
             }
             Token::Allocation => self.watchdog.judge_allocation(),
-            Token::Peer(number) => {
-                if self.converse(number).is_err() {
-                    self.dismiss(number);
-                }
-            }
+            Token::Peer(number) => self.attend(number),
             Token::Job(number, port) => {
                 self.jobs.wake(number).into_iter().for_each(|job| job.notify(port, flags))
             }
@@ -238,6 +239,23 @@ impl Server {
                 job.detach(Address { peer, stream });
             }
         }
+        if self.holders.contains(&peer) {
+            self.holders.retain(|holder| *holder != peer);
+            let _ = self.set_paused(self.paused);
+            Vec::from_iter(self.peers.keys().copied()).into_iter().for_each(|it| self.attend(it));
+        }
+    }
+
+    fn attend(&mut self, peer: u64) {
+        if self.converse(peer).is_err() {
+            self.dismiss(peer);
+        }
+    }
+
+    /// Whether `request` must wait for a hold to end.
+    fn must_wait(&self, peer: u64, request: &Request) -> bool {
+        matches!(request, Request::Spawn(..) | Request::File(_) | Request::Control(..))
+            && !(self.paused || self.holders.is_empty() || self.holders.contains(&peer))
     }
 
     fn converse(&mut self, number: u64) -> io::Result<()> {
@@ -253,7 +271,14 @@ impl Server {
         {
             let from = Address { peer: number, stream: header.stream };
             if header.kind == Kind::Open {
-                let answer = decode(&payload).and_then(|request| self.answer(from, request));
+                let request = decode(&payload);
+                if request.as_ref().is_ok_and(|request| self.must_wait(number, request)) {
+                    if let Some(peer) = self.peers.get_mut(&number) {
+                        peer.park(header, payload);
+                    }
+                    break;
+                }
+                let answer = request.and_then(|request| self.answer(from, request));
                 if let Some(reply) = answer.unwrap_or_else(|error| Some(Reply::Failed(error))) {
                     self.peers.get_mut(&number).map(|peer| peer.reply(from.stream, &reply));
                 }
@@ -290,11 +315,16 @@ impl Server {
                 return self.control(from, self.jobs.find(&id)?, control);
             }
             Request::Commands(cursor) => return Ok(Some(self.jobs.page(cursor))),
-            Request::Status => return Ok(Some(Reply::Status { paused: self.pause.is_some() })),
+            Request::Status => return Ok(Some(Reply::Status { paused: self.paused })),
             Request::Stats => return Ok(Some(Reply::Stats(procs::stats(self.spare.pid())))),
             Request::Pause => return self.set_paused(true),
             Request::Resume => return self.set_paused(false),
+            Request::Hold => {
+                self.holders.push(from.peer);
+                return self.set_paused(self.paused);
+            }
             Request::Shutdown => {
+                self.holders.clear();
                 let _ = sys::kill(-1, libc::SIGKILL);
                 self.done = true;
                 // Under cgroup v1 a frozen process cannot die.
@@ -338,12 +368,14 @@ impl Server {
     }
 
     fn set_paused(&mut self, paused: bool) -> Result<Option<Reply>> {
-        match (&self.pause, paused) {
+        let frozen = paused || !self.holders.is_empty();
+        match (&self.pause, frozen) {
             (None, true) => self.pause = Some(Pause::begin(&self.workload)?),
             (Some(pause), false) => self.pause = pause.end(&self.workload).map(|()| None)?,
             _ => {}
         }
-        self.clock.set_running(!paused);
+        self.paused = paused;
+        self.clock.set_running(!frozen);
         Ok(Some(Reply::Done))
     }
 

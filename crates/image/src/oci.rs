@@ -144,6 +144,11 @@ impl Config {
 }
 
 impl Settings {
+    /// Its entry point followed by its command.
+    pub fn command(&self) -> Vec<String> {
+        [&self.entrypoint[..], &self.cmd].concat()
+    }
+
     /// Its variables.
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         self.env.iter().filter_map(|pair| pair.split_once('=')).filter(|(key, _)| !key.is_empty())

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use pinfold_core::{
     Attachment, ByteStream, Change, Command, CommandId, CommandInfo, Connection, Control, FileInfo,
-    Result, Stream, async_trait,
+    Import, Result, Stream, async_trait,
 };
 use pinfold_wire::{FileOp, Request};
 
@@ -64,6 +64,14 @@ impl Connection for Link {
 
     async fn write_tree(&self, path: &Path, archive: ByteStream) -> Result<()> {
         self.upload(FileOp::WriteTree(path.into()), archive).await
+    }
+
+    async fn export(&self, path: &Path) -> Result<ByteStream> {
+        self.download(FileOp::Export(path.into())).await
+    }
+
+    async fn import(&self, path: &Path, archive: ByteStream, how: Import) -> Result<()> {
+        self.upload(FileOp::Import(path.into(), how), archive).await
     }
 
     async fn watch(&self, path: &Path, recursive: bool) -> Result<Stream<Change>> {

@@ -65,6 +65,11 @@ impl Link {
         self.order(&Request::Resume).await
     }
 
+    /// Freezes the workload until this link is dropped, or its process dies.
+    pub async fn hold(&self) -> Result<()> {
+        self.order(&Request::Hold).await
+    }
+
     /// Kills the workload and ends the guest.
     pub async fn shut_down(&self) -> Result<()> {
         self.order(&Request::Shutdown).await

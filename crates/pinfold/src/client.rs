@@ -61,7 +61,7 @@ impl ClientBuilder {
                 .with_hint("set PINFOLD_HOME")
         })?;
         Ok(Client {
-            store: Store::new(home.join(registry::STORE)),
+            store: Store::new(home.join(Store::NAME)),
             store_size: self.store_size,
             registry: Arc::new(Registry { home, entries: self.entries }),
         })

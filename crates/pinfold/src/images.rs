@@ -39,7 +39,6 @@ pub struct ImageInfo {
 
 impl ImageInfo {
     fn new(entry: &Entry, image: &Image) -> Self {
-        let settings = &image.config.config;
         Self {
             name: entry.name().map(|name| name.to_string()),
             id: image.id().clone(),
@@ -48,7 +47,7 @@ impl ImageInfo {
             size: image.size(),
             layers: image.manifest.layers.len(),
             tied_to_host: image.is_on_host(),
-            command: [&settings.entrypoint[..], &settings.cmd].concat(),
+            command: image.config.config.command(),
         }
     }
 }

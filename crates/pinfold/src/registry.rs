@@ -5,9 +5,6 @@ use std::sync::{Arc, OnceLock};
 
 use pinfold_core::{Provider, Result, text};
 
-/// The directory of images and snapshots, beside those of the providers.
-pub(crate) const STORE: &str = "store";
-
 type Open = dyn Fn(&Path) -> Result<Arc<dyn Provider>> + Send + Sync;
 
 /// A provider's names, and the way to make it when it is first used.

@@ -2,8 +2,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use pinfold_core::{
-    Bytes, Capabilities, Command, CommandId, CommandInfo, Connection, Created, Feature, Lease,
-    Remains, Result, SandboxId, SandboxInfo, Spec, Stats,
+    Bytes, Capabilities, Command, CommandId, CommandInfo, Connection, Created, Error, Feature,
+    Lease, Remains, Result, SandboxId, SandboxInfo, Spec, Stats,
 };
 use tokio::sync::OnceCell;
 
@@ -113,6 +113,17 @@ impl Sandbox {
         let id = command.id.take().unwrap_or_else(CommandId::random);
         let attachment = self.shared.connection().await?.spawn(&id, &command).await?;
         Ok(Process::new(self.process(id), attachment, 0, command.argv.into_iter().next()))
+    }
+
+    /// What its image runs when told nothing else: its `ENTRYPOINT` followed by its `CMD`.
+    pub async fn default_command(&self) -> Result<Command> {
+        let id = self.inspect().await?.spec.origin.image;
+        let image = id.map(|id| self.shared.client.store.image(&id)).transpose()?;
+        let argv = image.map(|image| image.config.config.command()).filter(|argv| !argv.is_empty());
+        argv.map(Command::from).ok_or_else(|| {
+            Error::invalid("the image has no command of its own")
+                .with_hint("name one, as in `-- sh`")
+        })
     }
 
     /// Follows a command's log from `offset`, whether it is still running or not.

@@ -1,6 +1,6 @@
 use std::ffi::OsString;
 
-use pinfold_core::{Command, CommandId, CommandInfo, Control, Error, Exit, Result, Stats};
+use pinfold_core::{Command, CommandId, CommandInfo, Control, Error, Exit, Import, Result, Stats};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +29,8 @@ pub enum Request {
     Stats,
     /// Kills the workload, answers, and exits.
     Shutdown,
+    /// Freezes the workload until this connection ends. Requests that need it running wait.
+    Hold,
 }
 
 /// A file operation. Structured output travels as [`record`](crate::record)s in data frames.
@@ -56,6 +58,10 @@ pub enum FileOp {
     WriteTree(OsString),
     /// Writes `()` once it is watching, recursively if the flag is set, then each `Change`.
     Watch(OsString, bool),
+    /// Writes a tar archive with owners and all, as root.
+    Export(OsString),
+    /// Reads a tar archive with owners and all, as root.
+    Import(OsString, Import),
 }
 
 /// What the guest says on a stream.

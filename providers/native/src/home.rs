@@ -6,7 +6,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use pinfold_core::{Context, Error, ErrorKind, Result, SandboxId};
+use pinfold_core::{Context, Error, ErrorKind, Result, SandboxId, Spec};
+use pinfold_image::Store;
 use pinfold_native_plan::layout::{CACHE, NAMES, RECORD, SANDBOXES, SOCKET, STOPPED};
 use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 use tokio::net::UnixStream;
@@ -16,6 +17,7 @@ use crate::record::Record;
 
 pub(crate) struct Home {
     path: PathBuf,
+    store: PathBuf,
 }
 
 /// A sandbox's directory at one moment.
@@ -54,7 +56,12 @@ impl Home {
             if !path.join(SANDBOXES).exists() {
                 [CACHE, NAMES, SANDBOXES].iter().try_for_each(|dir| make(&path.join(dir)))?;
             }
-            Ok(Self { path: path.canonicalize()? })
+            // It must exist to be hidden from a sandbox, which could otherwise make it.
+            let store = path.with_file_name(Store::NAME);
+            let store = store
+                .canonicalize()
+                .or_else(|_| make(&store).and_then(|()| store.canonicalize()))?;
+            Ok(Self { path: path.canonicalize()?, store })
         };
         let opened =
             open().with_context(|| format!("cannot keep sandboxes in `{}`", path.display()));
@@ -63,6 +70,10 @@ impl Home {
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub(crate) fn store(&self) -> &Path {
+        &self.store
     }
 
     pub(crate) fn launcher(&self) -> PathBuf {
@@ -127,6 +138,26 @@ impl Home {
             Ok(Some(entry))
         };
         read().with_context(|| format!("cannot read the record of `{id}`"))
+    }
+
+    pub(crate) fn open_record(&self, id: &SandboxId) -> Result<File> {
+        match File::open(self.dir(id).join(RECORD)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing(id)),
+            opened => opened.with_context(|| format!("cannot read the record of `{id}`")),
+        }
+    }
+
+    /// The spec of each sandbox. One in a newer format is an error, as it may need anything.
+    pub(crate) fn specs(&self) -> Result<Vec<(SandboxId, Spec)>> {
+        let mut specs = Vec::new();
+        for id in self.ids()? {
+            match self.entry(&id)?.and_then(|entry| entry.record()) {
+                Some(Ok(record)) => specs.push((id, record.spec)),
+                Some(Err(error)) if error.kind() == ErrorKind::Unsupported => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(specs)
     }
 
     pub(crate) async fn connect(&self, id: &SandboxId) -> io::Result<UnixStream> {

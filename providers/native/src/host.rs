@@ -89,6 +89,10 @@ impl Host {
         let always = [
             Feature::HostImage,
             Feature::Rootfs,
+            Feature::OciImage,
+            Feature::Snapshot,
+            Feature::Diff,
+            Feature::Volume,
             Feature::MountRo,
             Feature::MountRw,
             Feature::MountCow,

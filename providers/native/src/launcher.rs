@@ -162,7 +162,7 @@ impl Launch {
     }
 }
 
-fn spawn(launcher: &Path, scope: Option<&Scope>, socket: OwnedFd) -> io::Result<Child> {
+pub(crate) fn spawn(launcher: &Path, scope: Option<&Scope>, socket: OwnedFd) -> io::Result<Child> {
     let mut command = Command::new(scope.map_or(launcher, |scope| &scope.systemd_run));
     command.env_clear().stdin(socket).stdout(Stdio::null()).stderr(Stdio::null());
     match scope {

@@ -4,24 +4,32 @@
 //! the embedded launcher, which does the rest. Later calls find a sandbox through its directory.
 
 mod cgroups;
+mod clerk;
 mod diagnose;
 mod home;
 mod host;
+mod images;
 mod launcher;
+mod layers;
 mod lifecycle;
 mod plan;
 mod process;
 mod record;
+mod scratch;
+mod still;
 mod subids;
+mod volumes;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use pinfold_core::{
-    Capabilities, Check, Connection, Created, Provider, Result, SandboxId, SandboxInfo, Spec,
-    Stats, async_trait,
+    Capabilities, Check, Connection, Created, LayerCache, Provider, Result, SandboxId, SandboxInfo,
+    Spec, Stats, Still, Volumes, async_trait,
 };
+use pinfold_image::Store;
 
+use crate::clerk::Office;
 use crate::home::Home;
 use crate::host::Host;
 use crate::launcher::Idle;
@@ -32,21 +40,28 @@ pub const NAME: &str = "native";
 /// The native provider.
 pub struct Native {
     home: Arc<Home>,
+    store: Store,
     host: Host,
     capabilities: Capabilities,
     idle: Mutex<Option<Idle>>,
 }
 
 impl Native {
-    /// A provider that keeps its sandboxes in `home`, which it makes if need be.
+    /// A provider that keeps its sandboxes in `home`, which it makes if need be. Its images come
+    /// from the [`Store`] beside that.
     pub fn new(home: impl Into<PathBuf>) -> Result<Self> {
-        let host = Host::detect();
+        let (host, home) = (Host::detect(), Home::open(home.into())?);
         Ok(Self {
-            home: Arc::new(Home::open(home.into())?),
+            store: Store::new(home.store()),
+            home: Arc::new(home),
             capabilities: host.capabilities(),
             host,
             idle: Mutex::default(),
         })
+    }
+
+    fn office(&self) -> Office {
+        Office { home: self.home.clone(), ids: self.host.ids() }
     }
 }
 
@@ -114,5 +129,17 @@ impl Provider for Native {
 
     async fn start(&self, id: &SandboxId) -> Result<()> {
         self.restart(id).await
+    }
+
+    async fn hold_still(&self, id: &SandboxId) -> Result<Box<dyn Still>> {
+        self.hold(id).await
+    }
+
+    fn layer_cache(&self) -> Option<&dyn LayerCache> {
+        Some(self)
+    }
+
+    fn volumes(&self) -> Option<&dyn Volumes> {
+        Some(self)
     }
 }

@@ -11,6 +11,7 @@ use pinfold_core::{
 use pinfold_link::{Dial, Link, Transport};
 use pinfold_native_plan::{Keep, Order, Report};
 use rustix::process::Signal;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -73,7 +74,10 @@ impl Native {
         restart: bool,
     ) -> Result<Result<Created, Report>> {
         self.host.check_caller()?;
-        let plan = self.plan(id, record, restart)?;
+        // These stay held until the warden has its own hold, and a record that names them.
+        let image = self.ready(&record.spec).await?;
+        let _volumes = self.hold_volumes(&record.spec).await?;
+        let plan = self.plan(id, record, image.as_ref(), restart)?;
         let idle = self.idle.lock().ok().and_then(|mut idle| idle.take());
         let mut launch = Launch::begin(
             &self.home.launcher(),
@@ -90,6 +94,9 @@ impl Native {
             Report::Ready => {}
             Report::Failed(error) => return Err(diagnose::explain(error)),
             taken => return Ok(Err(taken)),
+        }
+        if record.has_cow() && !restart {
+            let_file_clock_pass(record.created_ms).await;
         }
         let dialer = Dialer { home: self.home.clone(), id: id.clone() };
         let link = Link::over(transport(launch.stream), dialer.clone()).await?;
@@ -208,7 +215,10 @@ impl Native {
     }
 
     /// A sandbox's entry once it is neither debris nor on its way out, with a link if it has a guest.
-    async fn settled_entry(&self, id: &SandboxId) -> Result<Option<(Entry, Option<UnixStream>)>> {
+    pub(crate) async fn settled_entry(
+        &self,
+        id: &SandboxId,
+    ) -> Result<Option<(Entry, Option<UnixStream>)>> {
         let deadline = Instant::now() + PATIENCE;
         while let Some(entry) = self.home.entry(id)? {
             let in_time = Instant::now() < deadline;
@@ -272,6 +282,16 @@ impl Native {
 
     pub(crate) async fn link(&self, id: &SandboxId) -> Result<Link> {
         Link::connect(Dialer { home: self.home.clone(), id: id.clone() }).await
+    }
+}
+
+/// Files get their times from a clock that lags by up to a tick. Once it has passed the moment that
+/// a sandbox was created, any edit to a `cow` mount's directory shows as later than that.
+async fn let_file_clock_pass(created_ms: u64) {
+    let now = || Duration::try_from(clock_gettime(ClockId::RealtimeCoarse)).unwrap_or_default();
+    let deadline = Instant::now() + Duration::from_millis(20);
+    while now() <= Duration::from_millis(created_ms + 1) && Instant::now() < deadline {
+        sleep(Duration::from_millis(1)).await;
     }
 }
 

@@ -4,18 +4,19 @@ use std::path::{Path, PathBuf};
 
 use pinfold_core::units::{GIB, parse_size};
 use pinfold_core::{
-    Context, Enforcement, Error, Lifetime, Limit, LimitsInForce, MountMode, Result, Root,
+    Context, Enforcement, Error, Lifetime, Limit, LimitsInForce, Mount, MountMode, Result, Root,
     SandboxId, Spec,
 };
-use pinfold_native_plan::{Disk, HOSTNAME, Plan, Site};
+use pinfold_native_plan::{Base, Disk, HOSTNAME, Plan, Site};
+use pinfold_tree::default_reserve;
 
 use crate::Native;
 use crate::host::DISK_RESERVE;
+use crate::images::Ready;
 use crate::record::Record;
 
 const MAX_DEFAULT_MEMORY: u64 = 8 * GIB;
 const DEFAULT_PIDS: u32 = 4096;
-const MAX_DEFAULT_RESERVE: u64 = GIB;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -26,7 +27,7 @@ impl Native {
         let settle = |path: &Path, verb: &str, must_be_dir: bool| -> Result<PathBuf> {
             let failure = || format!("cannot {verb} `{}`", path.display());
             let canonical = path.canonicalize().with_context(failure)?;
-            if canonical.starts_with(self.home.path()) {
+            if [self.home.path(), self.home.store()].iter().any(|dir| canonical.starts_with(dir)) {
                 return Err(
                     Error::invalid(failure()).with_cause("it is part of pinfold's own state")
                 );
@@ -55,7 +56,7 @@ impl Native {
         let half_of_memory = system.totalram * u64::from(system.mem_unit) / 2;
         let reserve = match spec.options.get(DISK_RESERVE) {
             Some(size) => parse_size(size)?,
-            None => MAX_DEFAULT_RESERVE.min(self.home.disk_size()? / 10),
+            None => default_reserve(self.home.disk_size()?),
         };
         let limits = LimitsInForce {
             cpus: spec.limits.cpus.map(|value| Limit { value, enforcement }),
@@ -74,44 +75,78 @@ impl Native {
     pub(crate) fn site(&self, id: &SandboxId, record: Option<&Record>, encoded: Vec<u8>) -> Site {
         Site {
             home: self.home.path().into(),
+            store: self.home.store().into(),
             id: id.clone(),
             name: record.and_then(|record| record.spec.name.clone()),
             record: encoded,
             mount_points: record
                 .iter()
-                .flat_map(|it| &it.spec.mounts)
-                .map(|it| it.guest.clone())
+                .flat_map(|it| self.mounts(&it.spec))
+                .map(|it| it.guest)
                 .collect(),
             cgroups: record.and_then(|record| record.cgroups.clone()),
             ids: self.host.ids(),
         }
     }
 
-    pub(crate) fn plan(&self, id: &SandboxId, record: &Record, restart: bool) -> Result<Plan> {
+    /// A sandbox's mounts and volumes, in the order that names their layers on disk.
+    fn mounts(&self, spec: &Spec) -> Vec<Mount> {
+        let volumes = spec.volumes.iter().map(|volume| Mount {
+            host: self.office().volume_files(&volume.name),
+            guest: volume.guest.clone(),
+            mode: if volume.read_only { MountMode::ReadOnly } else { MountMode::ReadWrite },
+        });
+        let mut mounts: Vec<Mount> = spec.mounts.iter().cloned().chain(volumes).collect();
+        mounts.sort_by(|a, b| a.guest.cmp(&b.guest));
+        mounts
+    }
+
+    pub(crate) fn plan(
+        &self,
+        id: &SandboxId,
+        record: &Record,
+        image: Option<&Ready>,
+        restart: bool,
+    ) -> Result<Plan> {
         let Record { spec, limits, .. } = record;
-        let rootfs = match &spec.root {
-            Root::Directory(rootfs) => Some(rootfs.clone()),
-            _ => None,
+        let base = match (&spec.root, image) {
+            (_, Some(Ready { image, layers, ids, .. })) => Base::Image {
+                layers: layers.iter().rev().map(|layer| layer.path.clone()).collect(),
+                on_host: image.is_on_host(),
+                user: *ids,
+            },
+            (Root::Directory(rootfs), _) => Base::Directory(rootfs.clone()),
+            _ => Base::Host,
         };
-        let image_env = match rootfs {
-            Some(_) => vec![("PATH", PATH.into())],
-            None => vec![("PATH", format!("/root/.local/bin:{PATH}")), ("LANG", "C.UTF-8".into())],
+        let (env, workdir) = match base {
+            Base::Host | Base::Image { on_host: true, .. } => (
+                vec![("PATH", format!("/root/.local/bin:{PATH}")), ("LANG", "C.UTF-8".into())],
+                None,
+            ),
+            _ => (vec![("PATH", PATH.into())], Some("/".into())),
         };
-        let image_env = image_env.into_iter().chain([("HOSTNAME", HOSTNAME.into())]);
+        let settings = image.map(|ready| &ready.image.config.config);
+        let image_env = settings
+            .into_iter()
+            .flat_map(|it| it.variables())
+            .map(|(key, value)| (key, value.into()));
+        let env = env.into_iter().chain([("HOSTNAME", HOSTNAME.into())]).chain(image_env);
+        let image_dir = settings.map(|it| &it.working_dir).filter(|dir| !dir.is_empty());
         Ok(Plan {
             site: self.site(id, Some(record), record.encode()?),
             launcher: self.home.launcher(),
             restart,
             owner: (spec.lifetime == Lifetime::Tied).then(|| std::process::id() as i32),
             keep: record.keep(),
-            mounts: spec.mounts.clone(),
-            env: image_env
-                .map(|(key, value)| (key.into(), value))
-                .chain(spec.env.clone())
-                .collect(),
-            user: spec.user.clone(),
-            workdir: spec.workdir.clone().or_else(|| rootfs.as_ref().map(|_| "/".into())),
-            rootfs,
+            mounts: self.mounts(spec),
+            env: env.map(|(key, value)| (key.into(), value)).chain(spec.env.clone()).collect(),
+            user: image.map_or(&spec.user, |ready| &ready.user).clone(),
+            workdir: spec
+                .workdir
+                .clone()
+                .or_else(|| Some(Path::new("/").join(image_dir?)))
+                .or(workdir),
+            base,
             cpus: spec.limits.cpus,
             memory: limits.memory.map_or(MAX_DEFAULT_MEMORY, |limit| limit.value),
             pids: limits.pids.map_or(DEFAULT_PIDS, |limit| limit.value),
@@ -119,7 +154,9 @@ impl Native {
                 .limits
                 .disk
                 .map(|size| Disk { size, mkfs: self.host.mkfs.clone().unwrap_or_default() }),
-            disk_reserve: limits.disk_reserve.map_or(MAX_DEFAULT_RESERVE, |limit| limit.value),
+            disk_reserve: limits
+                .disk_reserve
+                .map_or(default_reserve(u64::MAX), |limit| limit.value),
         })
     }
 }

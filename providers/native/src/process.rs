@@ -7,26 +7,29 @@ use std::time::Duration;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::net::unix::pipe::Receiver;
 
-pub(crate) struct Process(Option<OwnedFd>);
+pub(crate) struct Process {
+    pidfd: Option<OwnedFd>,
+    pub(crate) pid: Option<i32>,
+}
 
 impl Process {
     pub(crate) fn open(pid: Pid) -> io::Result<Self> {
-        Ok(Self(Some(pidfd_open(pid, PidfdFlags::empty())?)))
+        Ok(Self { pidfd: Some(pidfd_open(pid, PidfdFlags::empty())?), pid: Some(pid.as_raw_pid()) })
     }
 
     /// One in another PID namespace, such as a container that shares our home.
     pub(crate) fn out_of_reach() -> Self {
-        Self(None)
+        Self { pidfd: None, pid: None }
     }
 
     /// A process that has already ended needs no signal.
     pub(crate) fn signal(&self, signal: Signal) {
-        self.0.iter().for_each(|pidfd| _ = pidfd_send_signal(pidfd, signal));
+        self.pidfd.iter().for_each(|pidfd| _ = pidfd_send_signal(pidfd, signal));
     }
 
     pub(crate) async fn ended(&self) {
         // A copy, because a runtime takes each descriptor only once. It is waited on, never read.
-        let copy = self.0.as_ref().and_then(|pidfd| pidfd.try_clone().ok());
+        let copy = self.pidfd.as_ref().and_then(|pidfd| pidfd.try_clone().ok());
         if let Some(Ok(pidfd)) = copy.map(Receiver::from_owned_fd_unchecked) {
             let _ = pidfd.readable().await;
         }

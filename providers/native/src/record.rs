@@ -5,7 +5,8 @@ use pinfold_native_plan::{Cgroups, Keep};
 use serde::{Deserialize, Serialize};
 
 /// Raise this, and add a migration, for any change that older records would not survive.
-const FORMAT: u32 = 1;
+/// Format 2 added images and volumes, which a reader of format 1 would take for absent.
+const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -36,7 +37,7 @@ impl Record {
         let damaged =
             |error| Error::new(ErrorKind::Io, "the sandbox's record is damaged").with_cause(error);
         match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.format {
-            FORMAT => serde_json::from_slice(bytes).map_err(damaged),
+            1 | FORMAT => serde_json::from_slice(bytes).map_err(damaged),
             other => Err(Error::new(
                 ErrorKind::Unsupported,
                 format!("the sandbox is stored in format {other}"),
@@ -45,12 +46,15 @@ impl Record {
         }
     }
 
+    pub(crate) fn has_cow(&self) -> bool {
+        self.spec.mounts.iter().any(|mount| mount.mode == MountMode::CopyOnWrite)
+    }
+
     /// What outlives its processes.
     pub(crate) fn keep(&self) -> Keep {
-        let has_cow = self.spec.mounts.iter().any(|mount| mount.mode == MountMode::CopyOnWrite);
         match self.spec.lifetime {
             Lifetime::Detached => Keep::Everything,
-            Lifetime::Tied if self.spec.keep_changes && has_cow => Keep::IfChanged,
+            Lifetime::Tied if self.spec.keep_changes && self.has_cow() => Keep::IfChanged,
             Lifetime::Tied => Keep::Nothing,
         }
     }
@@ -83,6 +87,6 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_by_name() {
-        assert!(Record::decode(br#"{"format": 2}"#).unwrap_err().to_string().contains("format 2"));
+        assert!(Record::decode(br#"{"format": 3}"#).unwrap_err().to_string().contains("format 3"));
     }
 }

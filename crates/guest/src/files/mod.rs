@@ -54,6 +54,8 @@ pub(crate) fn perform(op: &FileOp, report: &UnixStream) -> Result<()> {
         FileOp::WriteTree(path) => {
             read_archive(&mut input()?, &mut Extractor::new(&prepare(path.as_ref())?)?)
         }
+        FileOp::Export(path) => pinfold_layer::export(path.as_ref(), &mut output()?),
+        FileOp::Import(path, how) => pinfold_layer::import(&mut input()?, path.as_ref(), *how),
         FileOp::Watch(path, recursive) => watch::watch(path.as_ref(), *recursive, output()?)
             .with_context(cannot("watch", path.as_ref())),
     }

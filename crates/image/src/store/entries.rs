@@ -125,7 +125,7 @@ impl Store {
         self.0.join(ENTRIES).join(digest_of(key).hex())
     }
 
-    fn sync(&self, dir: &str) -> io::Result<()> {
+    pub(super) fn sync(&self, dir: &str) -> io::Result<()> {
         File::open(self.0.join(dir))?.sync_all()
     }
 

@@ -65,6 +65,9 @@ fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 impl Store {
+    /// The name of its directory in pinfold's home, beside those of the providers.
+    pub const NAME: &str = "store";
+
     /// The store in `dir`, which is made when it is first used.
     pub fn new(dir: impl AsRef<Path>) -> Self {
         Self(dir.as_ref().into())
@@ -173,6 +176,9 @@ impl Store {
                 .map(|it| Descriptor { media_type: as_oci(it), ..it.clone() })
                 .collect(),
         };
-        Image::read(self, self.put(&oci::encode(&manifest))?)
+        let manifest = self.put(&oci::encode(&manifest))?;
+        // A sandbox's record may come to rely on it, with no entry ever written.
+        self.sync(BLOBS).with_context(self.failure())?;
+        Image::read(self, manifest)
     }
 }

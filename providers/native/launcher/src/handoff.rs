@@ -27,6 +27,8 @@ pub(crate) struct Files {
     pub(crate) plan: Plan,
     /// The layer of mount points and made-up files.
     pub(crate) scaffold: PathBuf,
+    /// The `host` image's layer, where a snapshot's lie between the two.
+    pub(crate) underlay: Option<PathBuf>,
 }
 
 /// The second part, sent once the cgroups exist. Its descriptors are the listening socket and

@@ -8,8 +8,10 @@
 //! - **init** is PID 1 of the new namespaces, builds the root filesystem, gives up its privileges
 //!   and turns into the guest.
 //!
-//! The two work at the same time, and meet in `handoff`.
+//! The two work at the same time, and meet in `handoff`. Started for an errand, it is a **clerk**
+//! instead, which unpacks, reads and removes stored files.
 
+mod clerk;
 mod handoff;
 mod init;
 mod seccomp;

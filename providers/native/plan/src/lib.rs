@@ -2,13 +2,15 @@
 //!
 //! The launcher is embedded in the provider, so these messages need no version.
 
+mod errand;
 mod placement;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use pinfold_core::{Error, Mount, SandboxId};
+use pinfold_core::{Account, Error, Mount, MountMode, Result, SandboxId};
 use serde::{Deserialize, Serialize};
 
+pub use errand::{Errand, Subject, Tag, Task};
 pub use placement::nudge;
 
 /// Names inside the provider's home.
@@ -27,6 +29,11 @@ pub mod layout {
     pub const SOCKET: &str = "guest.sock";
     /// In a sandbox's directory: present if it was ended on purpose and its files were kept.
     pub const STOPPED: &str = "stopped";
+
+    /// In the directory of an unpacked layer or a volume: what sandboxes see of it.
+    pub const FILES: &str = "files";
+    /// In the directory of an unpacked layer: present once all of it is on disk.
+    pub const SETTLED: &str = "whole";
 }
 
 /// The name that every sandbox gives its machine.
@@ -35,6 +42,33 @@ pub const HOSTNAME: &str = "pinfold";
 /// How many user and group ids a sandbox has at most.
 pub const ID_COUNT: u32 = 65_536;
 
+/// The host id of the root user in root's sandboxes. No distribution gives out ids from this part
+/// of the range. Stored files belong to it, so it cannot change.
+pub const ROOT_BASE: u32 = 0x7100_0000;
+
+/// A user id and a group id.
+pub type Pair = (u32, u32);
+
+/// An account's ids, if a sandbox can have them.
+pub fn mappable(account: &Account) -> Result<Pair> {
+    match (account.uid, account.gid) {
+        ids @ (..ID_COUNT, ..ID_COUNT) => Ok(ids),
+        _ => {
+            Err(Error::invalid(format!("a sandbox's user and group ids must be below {ID_COUNT}")))
+        }
+    }
+}
+
+/// The `host` image's `/etc/passwd`, or else its `/etc/group`.
+pub fn host_account_file(path: &str) -> &'static str {
+    match path {
+        "/etc/passwd" => {
+            "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/tmp:/bin/sh\n"
+        }
+        _ => "root:x:0:\ntty:x:5:\nnogroup:x:65534:\n",
+    }
+}
+
 /// What the launcher is started for.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
@@ -42,6 +76,8 @@ pub enum Order {
     Launch(Box<Plan>),
     /// Clean up after a sandbox that nothing is running, unless its record has changed meanwhile.
     Retire(Box<Site>, Keep),
+    /// Work on stored files.
+    Errand(Box<Errand>),
 }
 
 /// The launcher's one answer. After [`Report::Ready`] to a launch, the stream belongs to the guest.
@@ -62,6 +98,8 @@ pub enum Report {
 pub struct Site {
     /// The provider's home, as a canonical path.
     pub home: PathBuf,
+    /// The store of images, as a canonical path.
+    pub store: PathBuf,
     /// Its id.
     pub id: SandboxId,
     /// Its name.
@@ -74,6 +112,13 @@ pub struct Site {
     pub cgroups: Option<Cgroups>,
     /// The host's ids that its files belong to.
     pub ids: Ids,
+}
+
+impl Site {
+    /// The directories that no sandbox may see.
+    pub fn state(&self) -> impl Iterator<Item = &Path> {
+        [self.home.as_path(), &self.store].into_iter()
+    }
 }
 
 /// Which of a sandbox's files outlive its processes.
@@ -100,9 +145,9 @@ pub struct Plan {
     pub owner: Option<i32>,
     /// What is kept when it ends.
     pub keep: Keep,
-    /// The directory that is its root filesystem. Left out, it gets the `host` image.
-    pub rootfs: Option<PathBuf>,
-    /// Its mounts, with canonical host paths, each after any that contains it.
+    /// What its files start from.
+    pub base: Base,
+    /// Its mounts and volumes, with canonical host paths, each after any that contains it.
     pub mounts: Vec<Mount>,
     /// The variables of its commands.
     pub env: Vec<(String, String)>,
@@ -120,6 +165,56 @@ pub struct Plan {
     pub disk: Option<Disk>,
     /// The free space that it must leave on the host's disk, in bytes.
     pub disk_reserve: u64,
+}
+
+/// What lies under a sandbox's own changes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Base {
+    /// The `host` image.
+    Host,
+    /// A directory.
+    Directory(PathBuf),
+    /// An image from the store.
+    Image {
+        /// The directories of its unpacked layers, the topmost first.
+        layers: Vec<PathBuf>,
+        /// Whether they lie on the `host` image.
+        on_host: bool,
+        /// The ids of the sandbox's user, which decided how the layers were unpacked.
+        user: Pair,
+    },
+}
+
+impl Plan {
+    /// The directory that is its root filesystem, if one is.
+    pub fn rootfs(&self) -> Option<&Path> {
+        if let Base::Directory(path) = &self.base { Some(path) } else { None }
+    }
+
+    /// The unpacked layers of its image, the topmost first.
+    pub fn layers(&self) -> &[PathBuf] {
+        if let Base::Image { layers, .. } = &self.base { layers } else { &[] }
+    }
+
+    /// Whether it sees the host's programs.
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.base, Base::Host | Base::Image { on_host: true, .. })
+    }
+
+    /// Whether a mount is a volume. No other may lie in the provider's home.
+    pub fn is_volume(&self, mount: &Mount) -> bool {
+        mount.host.starts_with(&self.site.home)
+    }
+
+    /// Whether it can change files that the host's users can reach.
+    pub fn writes_to_host(&self) -> bool {
+        self.mounts.iter().any(|it| it.mode == MountMode::ReadWrite && !self.is_volume(it))
+    }
+
+    /// See [`Ids::callers_place`].
+    pub fn callers_place(&self, user: Pair) -> Pair {
+        self.site.ids.callers_place(user, !self.mounts.is_empty())
+    }
 }
 
 /// A filesystem of fixed size, in a file.
@@ -140,6 +235,18 @@ pub enum Ids {
     Subordinate(Box<[IdRange; 2]>),
     /// Only the caller's own.
     Single,
+}
+
+impl Ids {
+    /// The ids, inside, that an ordinary caller takes. Its files belong to root there, unless the
+    /// sandbox's user must act as the caller in a mount, or is the only user that there can be.
+    pub fn callers_place(&self, user: Pair, has_mounts: bool) -> Pair {
+        match self {
+            Self::Root => (0, 0),
+            Self::Subordinate(_) if !has_mounts => (0, 0),
+            Self::Subordinate(_) | Self::Single => user,
+        }
+    }
 }
 
 /// A range from `/etc/subuid` or `/etc/subgid`.

@@ -5,6 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use pinfold_core::{Context, Error, ErrorKind, Mount, MountMode, Result};
+use pinfold_layer::remove;
+use pinfold_native_plan::layout::FILES;
 use pinfold_native_plan::{Ids, Keep, Plan};
 use rustix::fs::{self, Gid, Mode, OFlags, Uid};
 use rustix::mount::{self, MountAttrFlags, MountPropagationFlags};
@@ -12,7 +14,7 @@ use rustix::mount::{self, MountAttrFlags, MountPropagationFlags};
 use super::mounts::{self, INERT, attach, clone_tree};
 use crate::handoff::Descriptors;
 use crate::sys::restrict_mounts;
-use crate::warden::{remove, site};
+use crate::warden::site;
 
 /// All that must be opened while we are still the caller: no one else may enter its home.
 pub(super) struct Layers {
@@ -20,6 +22,8 @@ pub(super) struct Layers {
     stage: OwnedFd,
     scaffold: OwnedFd,
     rootfs: Option<OwnedFd>,
+    /// What lies below the scaffold otherwise, the topmost first.
+    image: Vec<OwnedFd>,
     layer: [OwnedFd; 2],
     /// Each mount's tree and, for `cow`, its layer.
     mounts: Vec<(OwnedFd, Option<[OwnedFd; 2]>)>,
@@ -30,7 +34,12 @@ fn cannot_mount(host: &Path) -> impl Fn() -> String {
 }
 
 impl Layers {
-    pub(super) fn open(plan: &Plan, scaffold: &Path, mut lent: Descriptors) -> Result<Self> {
+    pub(super) fn open(
+        plan: &Plan,
+        scaffold: &Path,
+        underlay: Option<&Path>,
+        mut lent: Descriptors,
+    ) -> Result<Self> {
         const FAILURE: &str = "cannot open the sandbox's layers";
         let everything = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
         mount::mount_change("/", everything).context("cannot use the new user namespace")?;
@@ -62,8 +71,7 @@ impl Layers {
                 .map(|name| open(disk.as_ref().unwrap_or(&stage), name.as_ref()));
             Ok([upper?, work?])
         };
-        let rootfs =
-            plan.rootfs.as_ref().map(|path| tree(path, MountMode::CopyOnWrite)).transpose()?;
+        let rootfs = plan.rootfs().map(|path| tree(path, MountMode::CopyOnWrite)).transpose()?;
         let mut mounts = Vec::new();
         for (index, Mount { host, mode, .. }) in plan.mounts.iter().enumerate() {
             let own_layer = (*mode == MountMode::CopyOnWrite).then(|| layer(Some(index)));
@@ -71,8 +79,12 @@ impl Layers {
         }
         let (layer, scaffold) =
             (layer(None).context(FAILURE)?, open(&fs::CWD, scaffold).context(FAILURE)?);
+        let image =
+            plan.layers().iter().map(|layer| layer.join(FILES)).chain(underlay.map(Into::into));
+        let image =
+            image.map(|dir| open(&fs::CWD, &dir)).collect::<Result<_, _>>().context(FAILURE)?;
         disk.iter().try_for_each(|disk| attach(disk, &stage, "")).context(FAILURE)?;
-        Ok(Self { stage, scaffold, rootfs, layer, mounts })
+        Ok(Self { stage, scaffold, rootfs, image, layer, mounts })
     }
 
     /// Layers a private, writable view over `lower`.
@@ -92,8 +104,8 @@ impl Layers {
             // A layer that was not durable has left a marker here, which forbids its reuse.
             remove::empty(layer[1].try_clone()?, None)?;
         }
-        let lowers: Vec<_> =
-            scaffold.then_some(&self.scaffold).into_iter().chain(lower).map(AsFd::as_fd).collect();
+        let own = [&self.scaffold].into_iter().chain(&self.image).filter(|_| scaffold);
+        let lowers: Vec<_> = own.chain(lower).map(AsFd::as_fd).collect();
         let flags = if scaffold { MountAttrFlags::MOUNT_ATTR_NODEV } else { INERT };
         mounts::overlay(&lowers, layer, plan.keep == Keep::Everything, flags)
     }

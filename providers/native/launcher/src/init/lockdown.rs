@@ -45,8 +45,8 @@ pub(super) fn keep_capabilities_across_exec() -> io::Result<()> {
         .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?)
 }
 
-/// Stops being the host's root, if that is who started us, and ties our life to the warden's.
-pub(super) fn take_identity(ids: &Ids, warden: &UnixStream) -> io::Result<()> {
+/// In the sandbox's user namespace, stops being the host's root, if that is who started us.
+pub(crate) fn become_root(ids: &Ids) -> io::Result<()> {
     if !matches!(ids, Ids::Single) {
         thread::set_thread_groups(&[])?;
     }
@@ -54,6 +54,12 @@ pub(super) fn take_identity(ids: &Ids, warden: &UnixStream) -> io::Result<()> {
         thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
         thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
     }
+    Ok(())
+}
+
+/// Gives up the host's groups and root, and ties our life to the warden's.
+pub(super) fn take_identity(ids: &Ids, warden: &UnixStream) -> io::Result<()> {
+    become_root(ids)?;
     // A change of user clears this, so it comes last. The warden may have died before it.
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     match poll(&mut [PollFd::new(warden, PollFlags::empty())], Some(&Timespec::default()))? {

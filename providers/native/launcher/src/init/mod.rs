@@ -1,7 +1,7 @@
 //! The half of the launcher that becomes PID 1: it builds the sandbox, then turns into the guest.
 
 mod layers;
-mod lockdown;
+pub(crate) mod lockdown;
 pub(crate) mod mounts;
 mod root;
 pub(crate) mod system;
@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use pinfold_core::{Context, MountMode, Result};
+use pinfold_core::{Context, Result};
 use pinfold_guest::sys::{close_all_but, exit};
 use pinfold_guest::{Config, Workload};
 use pinfold_native_plan::{HOSTNAME, Ids, Plan, Report};
@@ -89,10 +89,10 @@ fn build(
     host: &UnixStream,
 ) -> Result<Config> {
     const LOCKDOWN: &str = "cannot lock the sandbox down";
-    let Files { plan, scaffold } = files;
+    let Files { plan, scaffold, underlay } = files;
     rustix::system::sethostname(HOSTNAME.as_bytes())
         .context("cannot use the new user namespace")?;
-    let layers = Layers::open(&plan, &scaffold, fds)?;
+    let layers = Layers::open(&plan, &scaffold, underlay.as_deref(), fds)?;
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot start the guest")?;
     lockdown::take_identity(&plan.site.ids, channel)
         .context("cannot take the sandbox's user id")?;
@@ -113,7 +113,7 @@ fn build(
     let Entered { disks, settings } = root.enter()?;
     join_network(channel).context("the sandbox's warden has died")?;
 
-    let writes_to_host = plan.mounts.iter().any(|mount| mount.mode == MountMode::ReadWrite);
+    let writes_to_host = plan.writes_to_host();
     let capabilities = lockdown::drop_privileges(settings, writes_to_host).context(LOCKDOWN)?;
     // With CAP_SYS_ADMIN this needs no `no_new_privs`, so `sudo` works inside.
     let key = lockdown::random().context(LOCKDOWN)?;

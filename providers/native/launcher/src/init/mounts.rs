@@ -16,21 +16,23 @@ pub(super) const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
+/// The longest value that `fsconfig` takes.
+const MAX_OPTION: usize = 255;
+
 const DEVPTS_MAGIC: fs::FsWord = 0x1cd1;
 
-/// A copy of the mount at `path`, and with `recursive` of those below it. The path was canonical
-/// when the client saw it, so a link in it is one that another sandbox has put there since.
+/// Opens a host path. It was canonical when the client saw it, so a link in it is one that another
+/// sandbox has put there since.
+pub(crate) fn open_source(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    Ok(fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+/// A copy of the mount at a host path, and with `recursive` of those below it.
 pub(crate) fn clone_tree(path: &Path, recursive: bool) -> io::Result<OwnedFd> {
     let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
-    let place = fs::openat2(
-        CWD,
-        path,
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?;
-    Ok(mount::open_tree(place, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
+    Ok(mount::open_tree(open_source(path)?, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
 }
 
 /// A new filesystem. An option with an empty value is a flag.
@@ -60,6 +62,7 @@ pub(super) fn overlay(
 ) -> io::Result<OwnedFd> {
     // These paths need no quoting, and tell the workload nothing about the host's.
     let name = |fd: BorrowedFd<'_>| format!("/proc/self/fd/{}", fd.as_raw_fd());
+    let spot = lowers.first().map(|top| format!("{}/proc", name(*top))).unwrap_or_default();
     let lowers = lowers.iter().copied().map(name).collect::<Vec<_>>().join(":");
     let (upper, work) = (name(upper.as_fd()), name(work.as_fd()));
     let options = [
@@ -70,7 +73,21 @@ pub(super) fn overlay(
         ("userxattr", ""),
         ("volatile", ""),
     ];
-    new_filesystem("overlay", &options[..options.len() - usize::from(durable)], flags)
+    let options = &options[..options.len() - usize::from(durable)];
+    if lowers.len() <= MAX_OPTION {
+        return new_filesystem("overlay", options, flags);
+    }
+    // The old call takes a page of options, but needs a place. So many layers are an image's, with
+    // the scaffold on top.
+    let words = options[1..].iter().map(|(key, value)| {
+        if value.is_empty() { key.to_string() } else { format!("{key}={value}") }
+    });
+    let data = std::ffi::CString::new(words.collect::<Vec<_>>().join(","))?;
+    mount::mount("overlay", &spot, "overlay", mount::MountFlags::empty(), &*data)?;
+    let copy = copy_of(&open_place(&spot)?)?;
+    restrict_mounts(copy.as_fd(), flags, None)?;
+    mount::unmount(&spot, mount::UnmountFlags::DETACH)?;
+    Ok(copy)
 }
 
 /// Puts `tree` at `path` under `dir`, or on `dir` itself for an empty path.

@@ -1,5 +1,6 @@
 //! The sandbox's root filesystem: the user's mounts, and the move into it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -53,9 +54,9 @@ impl<'a> Root<'a> {
             let this = Self { plan, layers, root, blank, settings, private, disks };
             system::program_dirs(plan)
                 .try_for_each(|dir| this.hide_home(dir.as_ref(), dir.as_ref()))?;
-            match &plan.rootfs {
-                Some(rootfs) => this.hide_home(rootfs, Path::new("/"))?,
-                None => this.hide(Path::new("/usr/local/etc"))?,
+            plan.rootfs().map_or(Ok(()), |rootfs| this.hide_home(rootfs, Path::new("/")))?;
+            if plan.is_on_host() {
+                this.hide(Path::new("/usr/local/etc"))?;
             }
             Ok(this)
         };
@@ -109,20 +110,20 @@ impl<'a> Root<'a> {
         Ok(())
     }
 
-    /// Covers the provider's home where `host`, shown at `guest`, contains it. It holds the other
-    /// sandboxes' files and sockets, and a socket answers even through a read-only mount.
+    /// Covers pinfold's state where `host`, shown at `guest`, contains it. It holds the images, and
+    /// the other sandboxes' files and sockets, and a socket answers even through a read-only mount.
     fn hide_home(&self, host: &Path, guest: &Path) -> io::Result<()> {
-        self.plan.site.home.strip_prefix(host).map_or(Ok(()), |rest| self.hide(&guest.join(rest)))
+        let mut below = self.plan.site.state().filter_map(|dir| dir.strip_prefix(host).ok());
+        below.try_for_each(|rest| self.hide(&guest.join(rest)))
     }
 
-    /// Makes a mount point, which cannot be renamed, of each directory on the way to the provider's
-    /// home. Or the workload could put a home of its own there, with a launcher for us to run.
+    /// Makes a mount point, which cannot be renamed, of each directory on the way to pinfold's
+    /// state. Or the workload could put a home of its own there, with a launcher for us to run.
     fn pin_path_to_home(&self, mount: &Mount) -> io::Result<()> {
-        let way = self.plan.site.home.strip_prefix(&mount.host).ok().and_then(Path::parent);
-        let mut dir = mount.guest.clone();
-        for name in way.into_iter().flatten() {
-            dir.push(name);
-            let place = mounts::resolve(&self.root, &dir)?;
+        let below = self.plan.site.state().filter_map(|dir| dir.strip_prefix(&mount.host).ok());
+        let way: BTreeSet<&Path> = below.flat_map(|dir| dir.ancestors().skip(1)).collect();
+        for dir in way.into_iter().filter(|dir| !dir.as_os_str().is_empty()) {
+            let place = mounts::resolve(&self.root, &mount.guest.join(dir))?;
             attach(mounts::copy_of(&place)?, place, "")?;
         }
         Ok(())

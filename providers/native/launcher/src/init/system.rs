@@ -57,9 +57,9 @@ pub(super) fn mount(plan: &Plan) -> Result<OwnedFd> {
 }
 
 /// The directories of the host's that the sandbox's image shows.
-pub(super) fn program_dirs(plan: &Plan) -> impl Iterator<Item = &'static str> {
+pub(crate) fn program_dirs(plan: &Plan) -> impl Iterator<Item = &'static str> {
     let is_real = |dir: &&str| std::fs::symlink_metadata(dir).is_ok_and(|it| it.is_dir());
-    PROGRAM_DIRS.into_iter().filter(move |dir| plan.rootfs.is_none() && is_real(dir))
+    PROGRAM_DIRS.into_iter().filter(move |dir| plan.is_on_host() && is_real(dir))
 }
 
 fn devices(memory: u64) -> io::Result<()> {

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 
 use pinfold_core::{Context, ErrorKind, Result};
 use pinfold_guest::{Cgroup, CgroupEntry, Freezer};
-use pinfold_native_plan::{Cgroups, Ids, Plan};
+use pinfold_native_plan::{Cgroups, Ids, Plan, ROOT_BASE};
 
-use super::ids::ROOT_BASE;
 use crate::handoff::Descriptors;
 
 /// A fifth of an ordinary process's claim on the CPU, in each version's units.

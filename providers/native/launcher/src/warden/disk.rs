@@ -7,7 +7,7 @@ use std::process::Command;
 
 use pinfold_core::units::format_size;
 use pinfold_core::{Context, Error, ErrorKind, Result};
-use pinfold_native_plan::{Disk, Plan};
+use pinfold_native_plan::Disk;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::mount::MountAttrFlags;
 
@@ -17,7 +17,8 @@ use crate::sys;
 pub(super) const IMAGE: &str = "disk.img";
 
 /// Returns the filesystem as a mount that is attached nowhere, and so ends with its last user.
-pub(super) fn mount(dir: BorrowedFd<'_>, disk: &Disk, plan: &Plan) -> Result<OwnedFd> {
+/// A `new` one is made first, if that leaves the host the reserve given with it.
+pub(crate) fn mount(dir: BorrowedFd<'_>, new: Option<(&Disk, u64)>) -> Result<OwnedFd> {
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::CLOEXEC;
     let image = fs::openat(dir, IMAGE, flags, Mode::RUSR | Mode::WUSR)
         .context("cannot open the sandbox's disk")?;
@@ -25,9 +26,7 @@ pub(super) fn mount(dir: BorrowedFd<'_>, disk: &Disk, plan: &Plan) -> Result<Own
     // last one is gone.
     fs::flock(&image, fs::FlockOperation::LockExclusive)
         .context("cannot lock the sandbox's disk")?;
-    if !plan.restart {
-        format(&image, disk, plan.disk_reserve)?;
-    }
+    new.map_or(Ok(()), |(disk, reserve)| format(&image, disk, reserve))?;
     let (path, _held_until_mounted) = attach(&image).context("cannot get a loop device")?;
     // Initialising inode tables would punch holes in the space that we reserved.
     let options = [("source", path.as_str()), ("noinit_itable", "")];

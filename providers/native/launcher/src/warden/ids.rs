@@ -9,56 +9,36 @@ use std::process::{Child, Command, Stdio};
 
 use pinfold_core::{Account, Context, Error, ErrorKind, Result};
 use pinfold_guest::sys as guest_sys;
-use pinfold_native_plan::{ID_COUNT, IdRange, Ids, Plan};
+use pinfold_native_plan::{
+    Base, ID_COUNT, IdRange, Ids, Pair, Plan, ROOT_BASE, host_account_file, mappable,
+};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Pid, Uid, WaitOptions};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
 
-use super::scaffold;
 use crate::init::mounts::resolve;
 use crate::sys;
-
-/// The host id of the root user in root's sandboxes. No distribution gives out ids from this part
-/// of the range. Stored files belong to it, so it cannot change.
-pub(crate) const ROOT_BASE: u32 = 0x7100_0000;
-
-/// A user id and a group id.
-pub(super) type Pair = (u32, u32);
 
 /// One line of an id map: the first id inside, the first id outside, and how many.
 type Extent = [u32; 3];
 
 /// The ids of the sandbox's user, inside.
-pub(super) fn sandbox_user(plan: &Plan) -> Result<Pair> {
-    if plan.user.is_none() {
-        return Ok((0, 0));
-    }
-    let open = |path: &str| -> io::Result<File> {
-        let Some(rootfs) = &plan.rootfs else { return scaffold::account_file(path) };
-        let root = rustix::fs::open(rootfs, OFlags::PATH, Mode::empty())?;
-        let found = File::from(resolve(root, path.as_ref())?);
-        // Merely opening a device can do harm.
-        match found.metadata()?.is_file() {
-            true => File::open(format!("/proc/self/fd/{}", found.as_raw_fd())),
-            false => Err(io::ErrorKind::InvalidInput.into()),
-        }
+pub(crate) fn sandbox_user(plan: &Plan) -> Result<Pair> {
+    let account = match (&plan.base, plan.user.as_deref()) {
+        (Base::Image { user, .. }, _) => return Ok(*user),
+        (_, None) => return Ok((0, 0)),
+        (Base::Host, user) => Account::resolve(user, |path| Ok(host_account_file(path).as_bytes())),
+        (Base::Directory(rootfs), user) => Account::resolve(user, |path| {
+            let root = rustix::fs::open(rootfs, OFlags::PATH, Mode::empty())?;
+            let found = File::from(resolve(root, path.as_ref())?);
+            // Merely opening a device can do harm.
+            match found.metadata()?.is_file() {
+                true => File::open(format!("/proc/self/fd/{}", found.as_raw_fd())),
+                false => Err(io::ErrorKind::InvalidInput.into()),
+            }
+        }),
     };
-    match Account::resolve(plan.user.as_deref(), open)? {
-        Account { uid: uid @ ..ID_COUNT, gid: gid @ ..ID_COUNT, .. } => Ok((uid, gid)),
-        _ => {
-            Err(Error::invalid(format!("a sandbox's user and group ids must be below {ID_COUNT}")))
-        }
-    }
-}
-
-/// The ids, inside, that an ordinary caller takes. Its files belong to root there, unless the
-/// sandbox's user must act as the caller in a mount, or is the only user that there can be.
-pub(super) fn callers_place(plan: &Plan, user: Pair) -> Pair {
-    match plan.site.ids {
-        Ids::Root => (0, 0),
-        Ids::Subordinate(_) if plan.mounts.is_empty() => (0, 0),
-        Ids::Subordinate(_) | Ids::Single => user,
-    }
+    mappable(&account?)
 }
 
 /// Forks into a new user namespace, and any others in `namespaces`.
@@ -96,17 +76,20 @@ pub(super) struct Mapping {
 
 /// Where ids go inside a namespace.
 #[derive(Clone, Copy)]
-pub(super) enum Layout {
+pub(crate) enum Layout {
     /// The caller gets these ids, with the others around it. For root, which is never mapped, this
     /// is where the first id of its range goes.
     CallerAt(Pair),
     /// An ordinary user's ids keep their numbers.
     Unchanged,
+    /// Root's range keeps its numbers, but its first ids and these change places.
+    Swapped(Pair),
 }
 
 /// Starts to map the ids of `pid`'s namespace.
 pub(super) fn map(pid: Pid, ids: &Ids, layout: Layout) -> Result<Mapping> {
-    let place = if let Layout::CallerAt(place) = layout { place } else { (0, 0) };
+    let place =
+        if let Layout::CallerAt(place) | Layout::Swapped(place) = layout { place } else { (0, 0) };
     let maps = [
         ("uid_map", place.0, process::geteuid().as_raw()),
         ("gid_map", place.1, process::getegid().as_raw()),
@@ -127,8 +110,12 @@ pub(super) fn map(pid: Pid, ids: &Ids, layout: Layout) -> Result<Mapping> {
             Ids::Single => vec![[place, own, 1]],
             Ids::Subordinate(ranges) => around(&ranges[index], place, own),
         };
-        if matches!(layout, Layout::Unchanged) {
-            extents.iter_mut().for_each(|[inside, outside, _]| *inside = *outside);
+        for [inside, outside, _] in &mut extents {
+            match layout {
+                Layout::CallerAt(_) => {}
+                Layout::Unchanged => *inside = *outside,
+                Layout::Swapped(_) => *inside += ROOT_BASE,
+            }
         }
         if let Ids::Subordinate(ranges) = ids
             && let Some(helper) = &ranges[index].helper
@@ -196,7 +183,7 @@ impl Mapping {
 }
 
 /// A user namespace whose ids are mapped.
-pub(super) struct Namespace(OwnedFd);
+pub(crate) struct Namespace(OwnedFd);
 
 impl Namespace {
     pub(super) fn of(pid: Pid) -> io::Result<Self> {
@@ -204,7 +191,7 @@ impl Namespace {
     }
 
     /// One that no process lives in, mapped as by [`map`].
-    pub(super) fn scratch(ids: &Ids, layout: Layout) -> Result<Self> {
+    pub(crate) fn scratch(ids: &Ids, layout: Layout) -> Result<Self> {
         let (ours, mut theirs) = UnixStream::pair().context("cannot make a socket")?;
         let Some(pid) = fork(ids, libc::CLONE_NEWUSER, None)? else {
             let _ = guest_sys::close_all_but(&mut [theirs.as_raw_fd()])
@@ -218,7 +205,7 @@ impl Namespace {
     }
 
     /// Gains every capability over the sandbox's files.
-    pub(super) fn enter(&self) -> Result<()> {
+    pub(crate) fn enter(&self) -> Result<()> {
         let entered =
             thread::move_into_link_name_space(self.as_fd(), Some(LinkNameSpaceType::User));
         entered.context("cannot enter the sandbox's user namespace")

@@ -33,7 +33,7 @@ fn holder(post: &File) -> Option<Pid> {
 }
 
 /// Enters the keeper's namespace, if there is a keeper, and returns `ids` without their helpers.
-pub(super) fn borrow(ids: &Ids) -> Option<Ids> {
+pub(crate) fn borrow(ids: &Ids) -> Option<Ids> {
     let Ids::Subordinate(ranges) = ids else { return None };
     let post = File::open(post(ranges)).ok()?;
     let keeper = holder(&post)?;

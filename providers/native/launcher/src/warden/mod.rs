@@ -1,15 +1,15 @@
 //! The half of the launcher that stays on the host, and outlives the sandbox to clean up after it.
 
 pub(crate) mod cgroup;
-mod disk;
+pub(crate) mod disk;
 pub(crate) mod ids;
-mod keeper;
+pub(crate) mod keeper;
 mod network;
-pub(crate) mod remove;
-mod scaffold;
+pub(crate) mod scaffold;
 pub(crate) mod site;
-mod sources;
+pub(crate) mod sources;
 
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
@@ -24,7 +24,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use self::ids::{Layout, Namespace};
 use self::site::Claim;
 use crate::handoff::{self, Files, Limits};
-use crate::{init, sys};
+use crate::{clerk, init, sys};
 
 pub(crate) fn run(mut host: UnixStream) -> i32 {
     // Out of reach of the caller's terminal, and of signals to its process group.
@@ -44,6 +44,7 @@ pub(crate) fn run(mut host: UnixStream) -> i32 {
             Err(report) => report,
         },
         Ok(Order::Retire(site, keep)) => retire(&site, keep).unwrap_or_else(Report::Failed),
+        Ok(Order::Errand(errand)) => return clerk::run(*errand, &host),
         Err(_) => return 1,
     };
     record::write(&mut host, &report).map_or(1, |()| 0)
@@ -79,8 +80,8 @@ struct Warden {
     claim: Claim,
     /// An ordinary user needs it to remove what the sandbox's other users made.
     namespace: Option<Namespace>,
-    /// Keeps the scaffold from being removed.
-    scaffold_lock: Option<OwnedFd>,
+    /// Keep the scaffold and the image's layers from being removed.
+    locks: Vec<File>,
 }
 
 impl Warden {
@@ -94,7 +95,7 @@ impl Warden {
         let claim = Claim::new(plan).inspect_err(|_| {
             init.end(&plan.site);
         })?;
-        let mut warden = Self { init, owner, claim, namespace: None, scaffold_lock: None };
+        let mut warden = Self { init, owner, claim, namespace: None, locks: Vec::new() };
         match warden.provision(plan, host) {
             Ok(()) => Ok(warden),
             Err(error) => {
@@ -106,24 +107,29 @@ impl Warden {
 
     fn provision(&mut self, plan: &Plan, host: &UnixStream) -> Result<()> {
         let user = ids::sandbox_user(plan)?;
-        let mapping = ids::map(
-            self.init.pid,
-            &plan.site.ids,
-            Layout::CallerAt(ids::callers_place(plan, user)),
-        )?;
+        let mapping =
+            ids::map(self.init.pid, &plan.site.ids, Layout::CallerAt(plan.callers_place(user)))?;
         let scaffold = scaffold::obtain(plan)?;
-        self.scaffold_lock = Some(scaffold.lock);
-        let disk =
-            plan.disk.as_ref().map(|disk| disk::mount(self.claim.dir(), disk, plan)).transpose()?;
+        self.locks = scaffold.locks;
+        for layer in plan.layers() {
+            self.locks.push(scaffold::hold(layer).context("cannot open an unpacked layer")?);
+        }
+        let disk = plan
+            .disk
+            .as_ref()
+            .map(|disk| {
+                disk::mount(self.claim.dir(), (!plan.restart).then_some((disk, plan.disk_reserve)))
+            })
+            .transpose()?;
         self.claim.make_layers(plan, disk)?;
         let namespace = self.namespace.insert(mapping.finish()?);
-        let sources = sources::open(plan, namespace, user)?;
+        let sources = sources::Lender::new(plan, namespace, user).all()?;
 
         let fds = [host.as_fd()]
             .into_iter()
             .chain(self.claim.disk())
             .chain(sources.iter().map(AsFd::as_fd));
-        let files = Files { plan: plan.clone(), scaffold: scaffold.path };
+        let files = Files { plan: plan.clone(), scaffold: scaffold.top, underlay: scaffold.bottom };
         handoff::send(&self.init.channel, &files, &fds.collect::<Vec<_>>())
             .context("the sandbox died as it started")?;
 

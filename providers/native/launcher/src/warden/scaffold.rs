@@ -5,25 +5,18 @@
 
 use std::fs::{self, File, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Seek, Write};
-use std::os::fd::OwnedFd;
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, Result};
+use pinfold_layer::remove;
 use pinfold_native_plan::layout::CACHE;
-use pinfold_native_plan::{Cgroups, HOSTNAME, Ids, Plan};
+use pinfold_native_plan::{Cgroups, HOSTNAME, Ids, Plan, ROOT_BASE, host_account_file};
 
-use super::ids::ROOT_BASE;
-use super::remove;
-use crate::init::system::{BLANK, DEVICES, PROGRAM_DIRS};
-
-const PASSWD: &str = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/tmp:/bin/sh\n";
-const GROUP: &str = "root:x:0:\ntty:x:5:\nnogroup:x:65534:\n";
+use crate::init::system::{BLANK, DEVICES, PROGRAM_DIRS, program_dirs};
 
 const HOST_IMAGE_FILES: &[(&str, &str)] = &[
-    ("etc/passwd", PASSWD),
-    ("etc/group", GROUP),
     ("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
     ("etc/protocols", "ip 0 IP\nicmp 1 ICMP\ntcp 6 TCP\nudp 17 UDP\nipv6-icmp 58 IPv6-ICMP\n"),
     // `/usr` is read-only, so pip and npm install under `~/.local`.
@@ -45,39 +38,52 @@ const FROM_HOST: &[&str] = &[
     "/etc/java",
 ];
 
-pub(super) struct Scaffold {
-    /// From the provider's home.
-    pub(super) path: PathBuf,
-    /// A shared lock, to hold for as long as the layer is in use.
-    pub(super) lock: OwnedFd,
+/// The layers that a sandbox needs, as paths from the provider's home.
+pub(crate) struct Scaffold {
+    pub(crate) top: PathBuf,
+    /// The `host` image, where a snapshot's layers lie between the two.
+    pub(crate) bottom: Option<PathBuf>,
+    /// Shared locks, to hold for as long as they are in use.
+    pub(super) locks: Vec<File>,
 }
 
-/// One of the `host` image's account files.
-pub(super) fn account_file(path: &str) -> io::Result<File> {
-    let mut file = File::from(rustix::fs::memfd_create(path, rustix::fs::MemfdFlags::CLOEXEC)?);
-    file.write_all(if path == "/etc/passwd" { PASSWD } else { GROUP }.as_bytes())?;
-    file.rewind().map(|()| file)
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// What every sandbox needs.
+    Bare,
+    /// That, and the places for the host's programs.
+    OverHost,
+    /// The whole `host` image.
+    Host,
 }
 
-/// Finds the layer in the cache, or builds it.
-pub(super) fn obtain(plan: &Plan) -> Result<Scaffold> {
+/// Finds the layers in the cache, or builds them.
+pub(crate) fn obtain(plan: &Plan) -> Result<Scaffold> {
+    let (top, bottom) = match (plan.is_on_host(), plan.layers()) {
+        (false, _) => (Kind::Bare, None),
+        (true, []) => (Kind::Host, None),
+        (true, _) => (Kind::OverHost, Some(Kind::Host)),
+    };
+    let (top, lock) = obtain_one(plan, top)?;
+    let (bottom, other) = bottom.map(|kind| obtain_one(plan, kind)).transpose()?.unzip();
+    Ok(Scaffold { top, bottom, locks: [lock].into_iter().chain(other).collect() })
+}
+
+fn obtain_one(plan: &Plan, kind: Kind) -> Result<(PathBuf, File)> {
     let split_cgroups = matches!(plan.site.cgroups, Some(Cgroups::V1 { .. }));
-    let family = format!(
-        "{}{}-",
-        if plan.rootfs.is_none() { "host" } else { "bare" },
-        if split_cgroups { 1 } else { 2 }
-    );
+    let word = ["bare", "over", "host"][kind as usize];
+    let family = format!("{word}{}-", if split_cgroups { 1 } else { 2 });
     let mut stamp = DefaultHasher::new();
     plan.launcher.file_name().hash(&mut stamp);
-    for path in FROM_HOST.iter().filter(|_| plan.rootfs.is_none()) {
+    for path in FROM_HOST.iter().filter(|_| kind != Kind::Bare) {
         fs::symlink_metadata(path)
             .map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
             .ok()
             .hash(&mut stamp);
     }
     let path = Path::new(CACHE).join(format!("{family}{:016x}", stamp.finish()));
-    let obtain = || -> io::Result<OwnedFd> {
-        if let Some(lock) = hold(&path) {
+    let obtain = || -> io::Result<File> {
+        if let Ok(lock) = hold(&path) {
             return Ok(lock);
         }
         // One builder at a time, which is also the only one to remove anything.
@@ -91,25 +97,30 @@ pub(super) fn obtain(plan: &Plan) -> Result<Scaffold> {
                 owner: matches!(plan.site.ids, Ids::Root).then_some(ROOT_BASE),
             };
             builder.system(split_cgroups)?;
-            if plan.rootfs.is_none() {
-                builder.host_image()?;
+            match kind {
+                Kind::Bare => {}
+                Kind::OverHost => {
+                    program_dirs(plan).try_for_each(|dir| builder.dir(&dir[1..], 0o755))?
+                }
+                Kind::Host => builder.host_image()?,
             }
             // After a power cut the name must not stand for empty files.
             rustix::fs::syncfs(&cache)?;
             fs::rename(&draft, &path)?;
         }
-        hold(&path).ok_or_else(|| io::ErrorKind::NotFound.into())
+        hold(&path)
     };
     let lock = obtain()
         .with_context(|| format!("cannot prepare `{}`", plan.site.home.join(&path).display()))?;
-    Ok(Scaffold { path, lock })
+    Ok((path, lock))
 }
 
-fn hold(path: &Path) -> Option<OwnedFd> {
-    let dir = File::open(path).ok()?;
-    dir.lock_shared().ok()?;
+/// Keeps a cached directory from being removed.
+pub(super) fn hold(path: &Path) -> io::Result<File> {
+    let dir = File::open(path)?;
+    dir.lock_shared()?;
     // It is renamed before it is emptied.
-    path.exists().then(|| dir.into())
+    path.metadata().map(|_| dir)
 }
 
 fn remove_unused(family: &str) -> io::Result<()> {
@@ -171,6 +182,9 @@ impl Builder<'_> {
         self.dir("var/tmp", 0o1777)?;
         self.add("var/run", |path| symlink("../run", path))?;
         self.add("etc/os-release", |path| symlink("../usr/lib/os-release", path))?;
+        for path in ["/etc/passwd", "/etc/group"] {
+            self.file(&path[1..], host_account_file(path))?;
+        }
         HOST_IMAGE_FILES.iter().try_for_each(|(name, content)| self.file(name, content))?;
         for dir in PROGRAM_DIRS.iter().filter(|dir| Path::new(dir).exists()) {
             match fs::read_link(dir) {

@@ -12,13 +12,13 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, MountMode, Result};
+use pinfold_layer::remove;
 use pinfold_native_plan::layout::{NAMES, RECORD, SANDBOXES, SOCKET, STOPPED};
-use pinfold_native_plan::{Ids, Keep, Plan, Report, Site};
+use pinfold_native_plan::{Ids, Keep, Plan, ROOT_BASE, Report, Site};
 use rustix::fs::{AtFlags, FlockOperation, Gid, Mode, OFlags, Uid, openat, unlinkat};
 use rustix::io::Errno;
 
-use super::ids::ROOT_BASE;
-use super::{disk, remove};
+use super::disk;
 
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 const NEXT_RECORD: &str = "record.next";

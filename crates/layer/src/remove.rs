@@ -1,9 +1,9 @@
 //! Removing a tree that a workload made, however deep it goes.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, SeekFrom};
 use rustix::io::Errno;
@@ -21,7 +21,7 @@ struct Parent {
 
 /// Removes all that is in `dir`, except the entry `spare`. It follows no link, and holds one
 /// descriptor and no stack frame for any depth.
-pub(crate) fn empty(mut dir: OwnedFd, spare: Option<&str>) -> io::Result<()> {
+pub fn empty(mut dir: OwnedFd, spare: Option<&str>) -> io::Result<()> {
     let mut parents: Vec<Parent> = Vec::new();
     let mut pending = remove_files(&dir, spare)?;
     loop {
@@ -43,6 +43,18 @@ pub(crate) fn empty(mut dir: OwnedFd, spare: Option<&str>) -> io::Result<()> {
         } else {
             return Ok(());
         }
+    }
+}
+
+/// Removes the file or tree `name`, if there is one.
+pub fn entry(dir: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
+    match fs::unlinkat(dir, name, AtFlags::empty()) {
+        Err(Errno::NOENT) => Ok(()),
+        Err(Errno::ISDIR) => {
+            empty(fs::openat(dir, name, DIRECTORY, Mode::empty())?, None)?;
+            Ok(fs::unlinkat(dir, name, AtFlags::REMOVEDIR)?)
+        }
+        removed => Ok(removed?),
     }
 }
 
