@@ -2,6 +2,7 @@
 
 mod bed;
 mod exec;
+mod images;
 mod memory;
 mod race;
 mod start;
@@ -15,7 +16,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 type Benchmark = fn(&Bed) -> Result;
 
-const BENCHMARKS: [(&str, Benchmark); 9] = [
+const BENCHMARKS: [(&str, Benchmark); 13] = [
     ("run", start::cold),
     ("user", start::cold_as_user),
     ("pool", start::warm),
@@ -25,6 +26,10 @@ const BENCHMARKS: [(&str, Benchmark); 9] = [
     ("memory", memory::idle),
     ("many", memory::many),
     ("streams", streams::gibibyte),
+    ("files", images::small_files),
+    ("load", images::load),
+    ("snapshot", images::snapshot),
+    ("restore", images::restore),
 ];
 
 fn main() -> Result {

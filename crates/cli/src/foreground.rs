@@ -107,7 +107,7 @@ impl Foreground {
             Ok(output) => output,
             Err(status) => return Ok(status),
         };
-        match (self.format.json, complaint(&output.outcome)) {
+        match (self.format.json, complaint(&output.outcome).or_else(|| process.diagnosis())) {
             (true, complaint) => print::json(&to_json(&output, complaint))?,
             (false, complaint) => _ = complaint.as_ref().map(print::error),
         }

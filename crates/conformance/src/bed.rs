@@ -59,6 +59,11 @@ impl Bed {
         &self.mark
     }
 
+    /// A name for an image, snapshot or volume that goes when the case ends.
+    pub fn name(&self, word: &str) -> String {
+        format!("{}-{word}", self.mark)
+    }
+
     /// `bytes`, or a tenth of that on a slow machine.
     pub fn scaled(&self, bytes: u64) -> u64 {
         if self.target.slow { bytes / 10 } else { bytes }
@@ -135,6 +140,7 @@ impl Bed {
             Feature::MountRw => mount(MountMode::ReadWrite),
             Feature::MountCow => mount(MountMode::CopyOnWrite),
             Feature::Rootfs => spec.rootfs(self.dir.path()),
+            Feature::Volume => spec.volume(self.name("refused").parse()?, "/mnt"),
             Feature::Detach => spec.detached(),
             _ => spec.need(feature),
         };
@@ -148,6 +154,17 @@ impl Bed {
         for id in self.ids.take().into_iter().chain(self.living().await?) {
             if let Some(sandbox) = self.client().find(id.as_str()).await? {
                 sandbox.destroy().await?;
+            }
+        }
+        let images = self.client().images();
+        for name in images.list().await?.into_iter().filter_map(|image| image.name) {
+            if name.starts_with(&self.mark) {
+                images.remove(&name).await?;
+            }
+        }
+        for volume in self.client().volumes().await? {
+            if volume.name.as_str().starts_with(&self.mark) {
+                self.client().remove_volume(&volume.name).await?;
             }
         }
         Ok(self.dir.close()?)

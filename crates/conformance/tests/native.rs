@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, RwLock};
 
 use libtest_mimic::{Arguments, Completion, Trial};
-use pinfold::Client;
+use pinfold::{Client, Prune};
 use pinfold_conformance::{Finding, Target};
 use tokio::runtime::Runtime;
 
@@ -64,6 +64,9 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
 
+    // An ordinary user needs pinfold to remove what belongs to the sandboxes' other users.
+    let pruned = runtime.block_on(target.client.prune(Prune { all: true, ..Prune::default() }))?;
+    assert_eq!(pruned.remaining, 0, "something still holds an image");
     let left = runtime.block_on(traces::of_home(&target.client));
     if !left.is_empty() {
         println!("left behind in {}: {left:#?}", dir.keep().display());

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,6 +17,9 @@ use rustix::io::Errno;
 
 use crate::stack::Found;
 use crate::{MAX_PATH, OPAQUE_MEMBER, RUNTIME_PATHS, Stack, View, WHITEOUT, cannot, is_carried};
+
+/// The most that Linux allows for the names of a file's extended attributes, and for each value.
+const MAX_XATTR: usize = 64 << 10;
 
 /// Writes the changes in `view` as one layer. Equal changes give equal bytes.
 pub fn pack(view: &View, output: &mut impl Write) -> Result<()> {
@@ -65,18 +68,17 @@ pub(crate) fn describe(
 }
 
 fn xattrs(file: &File) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    let sized = |read: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| match read(&mut []) {
-        // The last is a capability for the root of another namespace, which means nothing here.
-        Ok(0) | Err(Errno::NOTSUP | Errno::OVERFLOW) => Ok(Vec::new()),
-        len => {
-            let mut bytes = vec![0; len?];
-            read(&mut bytes).map(|len| bytes[..len].to_vec())
-        }
+    let (mut buffer, mut xattrs) = ([MaybeUninit::uninit(); MAX_XATTR], Vec::new());
+    let names = match fs::flistxattr(file, &mut buffer) {
+        Err(Errno::NOTSUP) => Vec::new(),
+        listed => listed?.0.to_vec(),
     };
-    let names = sized(&|buffer| fs::flistxattr(file.as_fd(), buffer))?;
-    let mut xattrs = Vec::new();
     for name in names.split(|byte| *byte == 0).filter(|name| is_carried(name)) {
-        xattrs.push((name.to_vec(), sized(&|buffer| fs::fgetxattr(file.as_fd(), name, buffer))?));
+        match fs::fgetxattr(file, name, &mut buffer) {
+            // A capability for the root of another namespace, which means nothing here.
+            Err(Errno::OVERFLOW) => {}
+            value => xattrs.push((name.to_vec(), value?.0.to_vec())),
+        }
     }
     xattrs.sort();
     Ok(xattrs)

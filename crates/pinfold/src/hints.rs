@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use pinfold_core::{Error, ErrorKind, Root};
+use pinfold_core::{Error, ErrorKind, Root, Shortfall};
 
 use crate::sandbox::Shared;
 
@@ -22,6 +22,24 @@ pub(crate) async fn for_missing_program(error: Error, program: &Path, sandbox: &
         Some(hint) => error.with_hint(hint),
         None => error,
     }
+}
+
+/// If the last of a failed command's output shows that it wanted a second user, says how to get one.
+pub(crate) fn for_missing_users(output: &[u8], shortfall: &Shortfall) -> Option<Error> {
+    let is_symptom = |line: &str| {
+        let names_ids = ["chown", "chgrp", "ownership", "uid", "gid", "group"]
+            .iter()
+            .any(|word| line.contains(word));
+        names_ids && line.contains("Invalid argument") || line.contains("setgroups")
+    };
+    String::from_utf8_lossy(output).lines().any(is_symptom).then(|| {
+        Error::new(
+            ErrorKind::Unsupported,
+            "the command needed a second user or group, and this sandbox has only one",
+        )
+        .with_cause(&shortfall.reason)
+        .with_hint(&shortfall.fix)
+    })
 }
 
 fn locate(program: &Path) -> Option<PathBuf> {

@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use futures_util::future::{Either, select};
 use pinfold_core::{
     Attachment, Bytes, CommandId, Control, Error, ErrorKind, Event, Exit, Feature, Input, Outcome,
-    Result, TerminalSize,
+    Result, Shortfall, TerminalSize,
 };
 
 use crate::sandbox::Shared;
@@ -15,6 +15,9 @@ use crate::{Collector, Output, hints};
 
 /// After a command's input has broken, how long to wait to learn whether its sandbox has died.
 const LAST_WORD: Duration = Duration::from_secs(10);
+
+/// How much of its last output may explain why a command failed.
+const TAIL: usize = 4096;
 
 /// A command, and one reader's place in its log.
 ///
@@ -26,6 +29,8 @@ pub struct Process {
     offset: u64,
     exit: Option<Exit>,
     program: Option<OsString>,
+    /// Its last output, where the sandbox lacks something that would show there.
+    tail: Option<Vec<u8>>,
 }
 
 /// The means to signal, resize or kill a command from anywhere.
@@ -53,6 +58,10 @@ impl ProcessHandle {
         self.control(Control::Resize(size)).await
     }
 
+    fn lack_of_users(&self) -> Option<&Shortfall> {
+        self.sandbox.backend.provider.capabilities().shortfalls.get(&Feature::ManyUsers)
+    }
+
     async fn control(&self, control: Control) -> Result<()> {
         self.sandbox.connection().await?.control(&self.id, control).await
     }
@@ -65,7 +74,8 @@ impl Process {
         offset: u64,
         program: Option<OsString>,
     ) -> Self {
-        Self { handle, attachment, offset, exit: None, program }
+        let tail = handle.lack_of_users().map(|_| Vec::new());
+        Self { handle, attachment, offset, exit: None, program, tail }
     }
 
     /// The command's id.
@@ -113,7 +123,13 @@ impl Process {
                 || Error::new(ErrorKind::Disconnected, "the command's log ended before it did");
             let event = self.attachment.events.try_next().await?.ok_or_else(broken)?;
             let len = match &event {
-                Event::Output(_, bytes) => bytes.len() as u64,
+                Event::Output(_, bytes) => {
+                    if let Some(tail) = &mut self.tail {
+                        tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL)..]);
+                        tail.drain(..tail.len().saturating_sub(TAIL));
+                    }
+                    bytes.len() as u64
+                }
                 Event::Gap(len) => *len,
                 Event::Ended(exit) => {
                     self.exit = Some(exit.clone());
@@ -123,6 +139,13 @@ impl Process {
             self.offset = self.offset.saturating_add(len);
             return Ok(event);
         }
+    }
+
+    /// After it has failed: what this machine's set-up had to do with that, and the fix, if its
+    /// last output shows it.
+    pub fn diagnosis(&self) -> Option<Error> {
+        let Outcome::Exited(1..) = self.exit.as_ref()?.outcome else { return None };
+        hints::for_missing_users(self.tail.as_ref()?, self.handle.lack_of_users()?)
     }
 
     /// Waits for its end, and discards its output.

@@ -172,8 +172,9 @@ pub(crate) fn spawn(launcher: &Path, scope: Option<&Scope>, socket: OwnedFd) -> 
         }
         None => command.arg0("pinfold-warden"),
     };
-    if launcher.metadata().map_or(true, |file| file.len() != LAUNCHER.len() as u64) {
-        install(launcher)?;
+    match launcher.metadata().map(|file| file.len()) {
+        Ok(len) if len == LAUNCHER.len() as u64 => {}
+        found => install(launcher, found.is_ok())?,
     }
     for _ in 0..100 {
         match command.spawn() {
@@ -187,7 +188,7 @@ pub(crate) fn spawn(launcher: &Path, scope: Option<&Scope>, socket: OwnedFd) -> 
     command.spawn()
 }
 
-fn install(launcher: &Path) -> io::Result<()> {
+fn install(launcher: &Path, is_damaged: bool) -> io::Result<()> {
     let cache = launcher.parent().ok_or(io::ErrorKind::NotFound)?;
     fs::create_dir_all(cache)?;
     for entry in fs::read_dir(cache)?
@@ -206,5 +207,10 @@ fn install(launcher: &Path) -> io::Result<()> {
     file.write_all(LAUNCHER)?;
     file.as_file().set_permissions(Permissions::from_mode(0o500))?;
     file.as_file().sync_all()?;
-    Ok(file.into_temp_path().persist(launcher)?)
+    // A sound one stays: whoever runs it executes it again, and ours may be busy for a moment.
+    let file = file.into_temp_path();
+    match if is_damaged { file.persist(launcher) } else { file.persist_noclobber(launcher) } {
+        Err(lost) if lost.error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        named => Ok(named?),
+    }
 }

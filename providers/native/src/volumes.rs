@@ -28,6 +28,10 @@ struct Record {
     created_ms: u64,
 }
 
+fn cannot_open(name: &VolumeName) -> impl Fn() -> String {
+    move || format!("cannot open the volume `{name}`")
+}
+
 fn users(name: &VolumeName, specs: &[(SandboxId, Spec)]) -> Vec<SandboxId> {
     let has_it = |spec: &Spec| spec.volumes.iter().any(|volume| volume.name == *name);
     specs.iter().filter(|(_, spec)| has_it(spec)).map(|(id, _)| id.clone()).collect()
@@ -52,7 +56,7 @@ impl Office {
                 Locked::Missing => self.make_volume(name)?,
             }
         };
-        hold().with_context(|| format!("cannot open the volume `{name}`"))
+        hold().with_context(cannot_open(name))
     }
 
     fn make_volume(&self, name: &VolumeName) -> io::Result<()> {
@@ -89,21 +93,29 @@ impl Office {
         }
     }
 
+    fn describe_volume(
+        &self,
+        name: &VolumeName,
+        specs: &[(SandboxId, Spec)],
+    ) -> Result<VolumeInfo> {
+        Ok(VolumeInfo {
+            name: name.clone(),
+            provider: NAME.into(),
+            created_ms: self.volume_record(name).with_context(cannot_open(name))?.created_ms,
+            size: pinfold_wire::decode(&self.run(Task::Measure(self.volume_files(name)))?)?,
+            used_by: users(name, specs),
+        })
+    }
+
     fn list_volumes(&self) -> Result<Vec<VolumeInfo>> {
         let (specs, mut volumes) = (self.home.specs()?, Vec::new());
         let entries = fs::read_dir(self.home.path().join(VOLUMES)).into_iter().flatten().flatten();
         for name in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-            let Ok(Locked::Yes(_lock)) = Lock::shared(&self.volume(&name)) else { continue };
-            let record = self
-                .volume_record(&name)
-                .with_context(|| format!("cannot open the volume `{name}`"))?;
-            volumes.push(VolumeInfo {
-                provider: NAME.into(),
-                created_ms: record.created_ms,
-                size: pinfold_wire::decode(&self.run(Task::Measure(self.volume_files(&name)))?)?,
-                used_by: users(&name, &specs),
-                name,
-            });
+            match self.describe_volume(&name, &specs) {
+                // It was removed meanwhile.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                described => volumes.push(described?),
+            }
         }
         Ok(volumes)
     }
@@ -112,9 +124,7 @@ impl Office {
         let path = self.volume(name);
         let in_use = || Error::new(ErrorKind::Conflict, format!("the volume `{name}` is in use"));
         // A create has it locked until its sandbox has a record.
-        let lock = match Lock::exclusive(&path)
-            .with_context(|| format!("cannot open the volume `{name}`"))?
-        {
+        let lock = match Lock::exclusive(&path).with_context(cannot_open(name))? {
             Locked::Yes(lock) => lock,
             Locked::Busy => return Err(in_use().with_cause("another process is opening it")),
             Locked::Missing => return Ok(false),

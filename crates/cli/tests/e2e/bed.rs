@@ -159,7 +159,11 @@ impl Bed {
 impl Drop for Bed {
     fn drop(&mut self) {
         self.traces.kill_all();
-        let _ = self.command("sh").args(["-c", "pinfold ls -q | xargs -r pinfold rm"]).output();
+        // An ordinary user needs pinfold to remove what belongs to the sandboxes' other users.
+        let clear = "pinfold ls -q | xargs -r pinfold rm
+            [ ! -d $PINFOLD_HOME/native/scratch ] || pinfold prune --all
+            [ ! -d $PINFOLD_HOME/native/volumes ] || pinfold volume ls -q | xargs -r pinfold volume rm";
+        let _ = self.command("sh").args(["-c", clear]).output();
     }
 }
 

@@ -9,7 +9,9 @@ mod lifetimes;
 mod limits;
 mod mounts;
 mod output;
+mod snapshots;
 mod trees;
+mod volumes;
 
 use crate::Case;
 
@@ -22,6 +24,8 @@ pub fn all() -> impl Iterator<Item = Case> {
         trees::CASES,
         mounts::CASES,
         images::CASES,
+        snapshots::CASES,
+        volumes::CASES,
         lifetimes::CASES,
         isolation::CASES,
         limits::CASES,

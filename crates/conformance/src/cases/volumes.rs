@@ -1,0 +1,114 @@
+//! Named volumes.
+
+use pinfold::{ErrorKind, Prune, Spec, VolumeName};
+
+use crate::{Bed, Case, Checked, Probe, cases, ensure, refused, same};
+
+pub(super) const CASES: &[Case] = cases![
+    a_volume_outlives_sandboxes_and_stays_out_of_snapshots[Volume, Snapshot],
+    a_volume_takes_appends_renames_locks_git_and_sqlite[Volume],
+    a_volume_belongs_to_each_sandboxes_user[Volume],
+    a_volume_keeps_other_owners_and_can_still_be_removed[Volume, ManyUsers],
+    a_read_only_volume_is_really_so[Volume],
+    a_volume_in_use_cannot_be_removed[Volume, Stop, Detach],
+];
+
+fn name(bed: &Bed) -> Checked<VolumeName> {
+    Ok(bed.name("data").parse()?)
+}
+
+fn with_volume(bed: &Bed) -> Checked<Spec> {
+    Ok(bed.spec().volume(name(bed)?, "/data"))
+}
+
+async fn a_volume_outlives_sandboxes_and_stays_out_of_snapshots(bed: &Bed) -> Checked {
+    let first = bed.create(with_volume(bed)?).await?;
+    first.sh("echo volume >/data/file; echo root >/file").await?;
+    first.snapshot(&bed.name("saved")).await?;
+    refused(first.fork(1).await, ErrorKind::Unsupported)?;
+    first.destroy().await?;
+    bed.client().prune(Prune::default()).await?;
+    let with = bed.create(with_volume(bed)?.from_snapshot(bed.name("saved"))).await?;
+    same(with.sh("cat /file /data/file").await?, "root\nvolume")?;
+    bed.create(bed.spec().from_snapshot(bed.name("saved")))
+        .await?
+        .denies(&["[ -e /data/file ]"])
+        .await
+}
+
+async fn a_volume_takes_appends_renames_locks_git_and_sqlite(bed: &Bed) -> Checked {
+    let spec = with_volume(bed)?.workdir("/data");
+    let (one, other) = (bed.create(spec.clone()).await?, bed.create(spec).await?);
+    one.needs("git").await?;
+    one.sh("mkdir a; echo 1 >>a/log; echo 2 >>a/log; git init -q a; cd a; git add .; git commit -qm first").await?;
+    one.python("os.rename('a', 'b')").await?;
+    same(
+        other.sh("cat b/log; git -C b status --short; git -C b log --format=%s").await?,
+        "1\n2\nfirst",
+    )?;
+
+    let hold = "
+import fcntl, sqlite3
+db = sqlite3.connect('db'); db.execute('pragma journal_mode=wal')
+db.execute('create table t as select 42'); db.commit()
+lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)
+print('ready'); time.sleep(999)";
+    let _holder = one.launch(one.python_command(hold).await?).await?;
+    let contend = "
+import fcntl, sqlite3
+refused('fcntl.flock(os.open(\"lock\", 0), fcntl.LOCK_EX | fcntl.LOCK_NB)', errno.EAGAIN)
+print(*sqlite3.connect('db').execute('select * from t'))";
+    same(other.python(contend).await?, "(42,)")
+}
+
+async fn a_volume_belongs_to_each_sandboxes_user(bed: &Bed) -> Checked {
+    for (user, lines) in [("1234", 1), ("0", 2), ("77", 3)] {
+        let sandbox = bed.create(with_volume(bed)?.user(user)).await?;
+        let script =
+            "umask 077; echo >>/data/log; echo $(stat -c %u /data /data/log) $(wc -l </data/log)";
+        same(sandbox.sh(script).await?, format!("{user} {user} {lines}"))?;
+    }
+    Ok(())
+}
+
+async fn a_volume_keeps_other_owners_and_can_still_be_removed(bed: &Bed) -> Checked {
+    let first = bed.create(with_volume(bed)?).await?;
+    // Unlike a `rw` mount, a volume does not forbid set-id bits elsewhere.
+    first.sh("mkdir -m 500 /data/db; seq 99999 >/data/db/f; chown -R 999 /data; touch /x; chmod u+s /x").await?;
+    first.destroy().await?;
+    let second = bed.create(with_volume(bed)?).await?;
+    same(second.sh("stat -c %u /data/db/f").await?, "999")?;
+    let (name, volumes) = (name(bed)?, bed.client().volumes().await?);
+    let listed = volumes.iter().find(|volume| volume.name == name);
+    ensure!(
+        listed.is_some_and(|it| it.size > 500_000 && it.used_by == [second.id().clone()]),
+        "{listed:?}"
+    );
+    second.destroy().await?;
+    same(bed.client().remove_volume(&name).await?, true)?;
+    same(bed.create(with_volume(bed)?).await?.sh("ls -A /data").await?, "")
+}
+
+async fn a_read_only_volume_is_really_so(bed: &Bed) -> Checked {
+    bed.create(with_volume(bed)?).await?.write("/data/file", "kept").await?;
+    let mut spec = with_volume(bed)?;
+    spec.volumes[0].read_only = true;
+    let sandbox = bed.create(spec).await?;
+    sandbox
+        .denies(&["echo >/data/file", "touch /data/new", "rm /data/file", "chmod 0 /data"])
+        .await?;
+    same(sandbox.read("/data/file").await?, b"kept")
+}
+
+async fn a_volume_in_use_cannot_be_removed(bed: &Bed) -> Checked {
+    let sandbox = bed.create(with_volume(bed)?.detached()).await?;
+    sandbox.write("/data/file", "kept").await?;
+    refused(bed.client().remove_volume(&name(bed)?).await, ErrorKind::Conflict)?;
+    sandbox.stop().await?;
+    refused(bed.client().remove_volume(&name(bed)?).await, ErrorKind::Conflict)?;
+    sandbox.start().await?;
+    same(sandbox.read("/data/file").await?, b"kept")?;
+    sandbox.destroy().await?;
+    same(bed.client().remove_volume(&name(bed)?).await?, true)?;
+    same(bed.client().remove_volume(&name(bed)?).await?, false)
+}
