@@ -5,6 +5,7 @@
 //! library's own process.
 
 mod diff;
+mod extent;
 mod mend;
 mod pack;
 pub mod remove;
@@ -15,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use diff::{Report, Side, diff};
 pub use mend::{LooseEnds, mend};
-pub use pack::{export, pack};
+pub use pack::{Output, export, pack};
 pub use stack::Stack;
 pub use unpack::{import, unpack};
 

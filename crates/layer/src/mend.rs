@@ -12,10 +12,11 @@ use pinfold_tree::read_buffered;
 use pinfold_tree::tar::{Kind, Member};
 use serde::{Deserialize, Serialize};
 
+use crate::extent::too_much;
 use crate::pack::describe;
 use crate::stack::Found;
 use crate::unpack::attributes::set_attributes;
-use crate::unpack::{Unpacker, hide, too_much};
+use crate::unpack::{Unpacker, hide};
 use crate::{Stack, cannot};
 
 /// How many bytes of paths may wait in memory.

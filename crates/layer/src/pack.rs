@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -15,21 +15,42 @@ use pinfold_tree::{MAX_DEPTH, read_buffered, too_deep, transfer};
 use rustix::fs::{self, Dev, FileType};
 use rustix::io::Errno;
 
+use crate::extent::{Extent, too_much};
 use crate::stack::Found;
 use crate::{MAX_PATH, OPAQUE_MEMBER, RUNTIME_PATHS, Stack, View, WHITEOUT, cannot, is_carried};
 
 /// The most that Linux allows for the names of a file's extended attributes, and for each value.
 const MAX_XATTR: usize = 64 << 10;
+/// Well below what a reader takes for one member.
+const MAX_XATTRS: usize = 512 << 10;
 
-/// Writes the changes in `view` as one layer. Equal changes give equal bytes.
-pub fn pack(view: &View, output: &mut impl Write) -> Result<()> {
-    let mut packer = Packer { output, skip: &view.skip, device: None, linked: HashMap::new() };
+/// Where an archive goes.
+pub trait Output: Write + Sized {
+    /// Writes exactly `size` bytes of `file`.
+    fn write_file(&mut self, file: File, size: u64) -> io::Result<()> {
+        transfer(&mut read_buffered(file, size), self, size)
+    }
+}
+
+impl Output for Vec<u8> {}
+impl Output for BufWriter<File> {}
+
+/// Writes the changes in `view` as one layer, or refuses if that could not be unpacked again.
+/// Equal changes give equal bytes.
+pub fn pack(view: &View, output: &mut impl Output) -> Result<()> {
+    let mut packer = Packer {
+        output,
+        skip: &view.skip,
+        device: None,
+        linked: HashMap::new(),
+        extent: Extent::default(),
+    };
     packer.directory(Path::new(""), &view.changes, &view.base)?;
     tar::write_end(output).context("cannot finish the layer")
 }
 
 /// Writes the file or tree at `path`, as `.`, without the mounts below it.
-pub fn export(path: &Path, output: &mut impl Write) -> Result<()> {
+pub fn export(path: &Path, output: &mut impl Output) -> Result<()> {
     let failure = || format!("cannot read `{}`", path.display());
     let path = path.canonicalize().with_context(failure)?;
     let parent = File::open(path.parent().unwrap_or(&path)).with_context(failure)?;
@@ -37,7 +58,8 @@ pub fn export(path: &Path, output: &mut impl Write) -> Result<()> {
     let device = Some(fs::stat(&path).with_context(failure)?.st_dev);
     let below = |runtime| Some(Path::new("/").join(runtime).strip_prefix(&path).ok()?.to_owned());
     let skip: Vec<PathBuf> = RUNTIME_PATHS.into_iter().filter_map(below).collect();
-    let mut packer = Packer { output, skip: &skip, device, linked: HashMap::new() };
+    let mut packer =
+        Packer { output, skip: &skip, device, linked: HashMap::new(), extent: Extent::default() };
     packer.entry(Path::new(""), name, &Stack::new([parent.into()]), &Stack::default())?;
     tar::write_end(output).context("cannot finish the archive")
 }
@@ -80,6 +102,9 @@ fn xattrs(file: &File) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
             value => xattrs.push((name.to_vec(), value?.0.to_vec())),
         }
     }
+    if xattrs.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_XATTRS {
+        return Err(too_much("512 KiB of extended attributes on one file").into());
+    }
     xattrs.sort();
     Ok(xattrs)
 }
@@ -91,9 +116,10 @@ struct Packer<'a, W> {
     device: Option<Dev>,
     /// The first name of each file that has several.
     linked: HashMap<(Dev, u64), PathBuf>,
+    extent: Extent,
 }
 
-impl<W: Write> Packer<'_, W> {
+impl<W: Output> Packer<'_, W> {
     fn directory(&mut self, path: &Path, changes: &Stack, base: &Stack) -> Result<()> {
         for name in changes.names().with_context(cannot("read", path))? {
             let path = path.join(&name);
@@ -137,6 +163,7 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn marker(&mut self, path: PathBuf) -> io::Result<()> {
+        self.extent.add(&Kind::File(0))?;
         tar::write_header(self.output, &Member::new(path, Kind::File(0), 0))
     }
 
@@ -149,9 +176,10 @@ impl<W: Write> Packer<'_, W> {
                 member.kind = Kind::HardLink(first.clone());
             }
         }
+        self.extent.add(&member.kind)?;
         tar::write_header(self.output, &member)?;
         let (Kind::File(size), Some(file)) = (member.kind, file) else { return Ok(()) };
-        transfer(&mut read_buffered(file, size), self.output, size)?;
+        self.output.write_file(file, size)?;
         tar::write_padding(self.output, size)
     }
 }

@@ -71,6 +71,14 @@ pub(crate) struct ChunkReader {
     chunk: Bytes,
 }
 
+impl ChunkReader {
+    /// The rest, without a copy.
+    pub(crate) fn chunks(&mut self) -> impl Iterator<Item = Result<Bytes>> {
+        let first = std::mem::take(&mut self.chunk);
+        [Ok(first)].into_iter().chain(std::iter::from_fn(|| self.receiver.blocking_recv()))
+    }
+}
+
 impl Read for ChunkReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len = self.fill_buf()?.read(buffer)?;

@@ -145,6 +145,16 @@ impl Images {
         if let Some(cache) = backend.provider.layer_cache() {
             cache.unpack(image.id()).await?;
         }
+        self.adopt(image, name, source).await
+    }
+
+    /// Names a new image that is known to be sound.
+    pub(crate) async fn adopt(
+        &self,
+        image: Arc<Image>,
+        name: Option<Reference>,
+        source: Source,
+    ) -> Result<ImageInfo> {
         let info = self.keep(image.clone(), name, source).await?;
         // The image is safe, so a failure here is not the caller's; `prune` would show it.
         let _ = self.client.evict().await;

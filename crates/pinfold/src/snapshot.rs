@@ -1,7 +1,7 @@
 //! Saving a sandbox's files as an image, and branching from them.
 
 use std::fs::File;
-use std::io::{self, BufRead, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
@@ -56,7 +56,8 @@ impl Sandbox {
         let name = new_name(name)?;
         self.shared.require([Feature::Snapshot])?;
         let (image, _) = self.capture(&self.inspect().await?.spec, false).await?;
-        self.shared.client.images().admit(image, Some(name), Source::Snapshot).await
+        // Not unpacked until something starts from it: many snapshots are only kept in case.
+        self.shared.client.images().adopt(image, Some(name), Source::Snapshot).await
     }
 
     /// Makes `count` new sandboxes with its spec and its files as they are now, its changes to
@@ -156,17 +157,8 @@ impl Sandbox {
 
     async fn read_layer(&self, still: &dyn Still, part: Part) -> Result<Draft> {
         let mut draft = self.shared.client.store.draft()?;
-        let copy = move |input: &mut dyn BufRead| -> io::Result<Draft> {
-            while let bytes @ [_, ..] = input.fill_buf()? {
-                let len = draft.write(bytes)?;
-                input.consume(len);
-            }
-            Ok(draft)
-        };
-        consume(still.layer(part).await?, |input| {
-            copy(input).context("cannot store the sandbox's files")
-        })
-        .await
+        consume(still.layer(part).await?, |input| draft.append(input.chunks()).map(|()| draft))
+            .await
     }
 
     /// An image with no name: the layers of `base`, then `changes`, under `config` with the step added.

@@ -4,9 +4,11 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::mpsc;
+use std::thread;
 
 use pinfold_core::units::MIB;
-use pinfold_core::{Context, Digest, Result, SandboxId};
+use pinfold_core::{Bytes, Context, Digest, Result, SandboxId};
 use pinfold_tree::Room;
 
 use super::{Blob, DRAFTS, Store, optional};
@@ -15,6 +17,9 @@ use crate::content::mismatch;
 
 /// How much is written before the disk is set to work on it, so that the final sync is short.
 const WRITE_AHEAD: u64 = 4 * MIB;
+
+/// How many chunks may wait to be hashed.
+const IN_FLIGHT: usize = 16;
 
 /// A blob that is being written. Dropped, it leaves nothing; after a kill, a sweep removes it.
 pub struct Draft {
@@ -101,6 +106,42 @@ impl Draft {
         Room::default().take(&self.file, bytes).with_context(self.store.failure())
     }
 
+    /// Adds all of `chunks`. They are hashed on a second thread, which is the slower half.
+    pub fn append(&mut self, chunks: impl IntoIterator<Item = Result<Bytes>>) -> Result<()> {
+        let (mut hasher, (sender, receiver)) =
+            (self.hasher.clone(), mpsc::sync_channel::<Bytes>(IN_FLIGHT));
+        let written = thread::scope(|scope| {
+            scope.spawn(|| receiver.into_iter().for_each(|chunk| hasher.update(&chunk)));
+            let sender = sender;
+            chunks.into_iter().try_for_each(|chunk| {
+                let chunk = chunk?;
+                let _ = sender.send(chunk.clone());
+                self.store_bytes(&chunk).with_context(self.store.failure())
+            })
+        });
+        self.hasher = hasher;
+        written
+    }
+
+    fn store_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let room = self.room.take(&self.file, bytes.len() as u64);
+        // After a failure the digest may no longer be that of the file.
+        room.and_then(|()| self.file.write_all(bytes)).inspect_err(|_| self.abandon())?;
+        self.written += bytes.len() as u64;
+        if self.written - self.started >= WRITE_AHEAD {
+            // This starts the writing of dirty pages, and drops only clean ones.
+            #[cfg(target_os = "linux")]
+            let _ =
+                rustix::fs::fadvise(&self.file, self.started, None, rustix::fs::Advice::DontNeed);
+            self.started = self.written;
+        }
+        Ok(())
+    }
+
+    fn abandon(&mut self) {
+        self.path.take().map(fs::remove_file);
+    }
+
     /// Makes it a blob, unless it was fetched for another digest than its content has.
     pub fn commit(mut self) -> Result<Blob> {
         let (digest, store) = (self.hasher.digest(), self.store.clone());
@@ -127,18 +168,9 @@ impl Draft {
 
 impl Write for Draft {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.room.take(&self.file, bytes.len() as u64)?;
-        let len = self.file.write(bytes)?;
-        self.hasher.update(&bytes[..len]);
-        self.written += len as u64;
-        if self.written - self.started >= WRITE_AHEAD {
-            // This starts the writing of dirty pages, and drops only clean ones.
-            #[cfg(target_os = "linux")]
-            let _ =
-                rustix::fs::fadvise(&self.file, self.started, None, rustix::fs::Advice::DontNeed);
-            self.started = self.written;
-        }
-        Ok(len)
+        self.store_bytes(bytes)?;
+        self.hasher.update(bytes);
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -148,6 +180,6 @@ impl Write for Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        self.path.take().map(fs::remove_file);
+        self.abandon();
     }
 }

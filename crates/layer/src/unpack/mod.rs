@@ -8,24 +8,22 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use pinfold_core::units::{GIB, MIB};
-use pinfold_core::{Context, Error, ErrorKind, Import, Result};
+use pinfold_core::units::MIB;
+use pinfold_core::{Context, Import, Result};
 use pinfold_tree::tar::{self, Kind, Member};
 use pinfold_tree::{MAX_DEPTH, Room, too_deep, transfer};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, XattrFlags};
 use rustix::io::Errno;
 
 use self::attributes::{set_attributes, set_attributes_at, timestamps};
+use crate::extent::{Extent, too_much};
 use crate::stack::Found;
 use crate::{LooseEnds, MAX_PATH, OPAQUE, OPAQUE_MEMBER, WHITEOUT, cannot, remove};
 
 pub(crate) mod attributes;
 
-const MAX_ENTRIES: u64 = 4_000_000;
-const MAX_SIZE: u64 = 64 * GIB;
 /// How much may follow the end of an archive. Tools pad it to a few kilobytes.
 const MAX_TRAILER: u64 = 16 * MIB;
-const BLOCK: u64 = 4096;
 
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
@@ -40,7 +38,7 @@ pub fn unpack(input: &mut impl BufRead, root: OwnedFd) -> Result<(u64, LooseEnds
         .context("cannot read the layer")?
     {
         MAX_TRAILER => Err(too_much("16 MiB after its end")),
-        _ => Ok((unpacker.size, unpacker.loose)),
+        _ => Ok((unpacker.extent.size, unpacker.loose)),
     }
 }
 
@@ -52,10 +50,6 @@ pub fn import(input: &mut impl BufRead, root: &Path, how: Import) -> Result<()> 
     Unpacker::new(root.into(), Some(how)).read(input)?;
     // Until the host has said that this is all, it may have been cut between two members.
     io::copy(input, &mut io::sink()).map(drop).context("cannot read the archive")
-}
-
-pub(crate) fn too_much(what: &str) -> Error {
-    Error::new(ErrorKind::LimitReached, format!("the layer holds more than {what}"))
 }
 
 /// A directory that is being added to. Dropping this gives it back the time that it had.
@@ -77,15 +71,14 @@ pub(crate) struct Unpacker {
     live: Option<Import>,
     visit: Option<Visit>,
     room: Room,
-    entries: u64,
-    size: u64,
+    extent: Extent,
     pub(crate) loose: LooseEnds,
 }
 
 impl Unpacker {
     pub(crate) fn new(root: OwnedFd, live: Option<Import>) -> Self {
-        let (room, loose) = Default::default();
-        Self { root, live, visit: None, room, entries: 0, size: 0, loose }
+        let (room, extent, loose) = Default::default();
+        Self { root, live, visit: None, room, extent, loose }
     }
 
     fn read(&mut self, input: &mut impl BufRead) -> Result<()> {
@@ -104,16 +97,10 @@ impl Unpacker {
         Ok(())
     }
 
-    fn count(&mut self, bytes: u64) -> io::Result<()> {
-        let bytes = bytes.min(MAX_SIZE + 1).next_multiple_of(BLOCK);
-        (self.entries, self.size) = (self.entries + 1, self.size + bytes);
-        match self.live {
-            _ if self.entries > MAX_ENTRIES => Err(too_much("4 million entries").into()),
-            _ if self.size > MAX_SIZE => Err(too_much("64 GiB").into()),
-            // A sandbox has its own guard.
-            Some(_) => Ok(()),
-            None => self.room.take(&self.root, bytes.max(BLOCK)),
-        }
+    fn count(&mut self, kind: &Kind) -> io::Result<()> {
+        let bytes = self.extent.add(kind)?;
+        // A sandbox has its own guard.
+        self.live.map_or_else(|| self.room.take(&self.root, bytes), |_| Ok(()))
     }
 
     pub(crate) fn open_dir(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
@@ -144,7 +131,7 @@ impl Unpacker {
         if Found::at(parent.as_fd(), name)?.is_some_and(|found| !found.is_whiteout()) {
             return Err(Errno::NOTDIR.into());
         }
-        self.count(BLOCK)?;
+        self.count(&Kind::Directory)?;
         self.directory(parent.as_fd(), name, &Member::new(path, Kind::Directory, 0o755))?;
         if self.live.is_none() {
             self.loose.imply(path)?;
@@ -169,11 +156,7 @@ impl Unpacker {
 
     /// Adds one member, whose paths are confined.
     pub(crate) fn add(&mut self, member: &Member, content: &mut impl BufRead) -> io::Result<()> {
-        self.count(match member.kind {
-            Kind::File(size) => size,
-            Kind::Directory => BLOCK,
-            _ => 0,
-        })?;
+        self.count(&member.kind)?;
         // The root's own attributes are the sandbox's business.
         let (Some(parent), Some(name)) = (member.path.parent(), member.path.file_name()) else {
             return Ok(());

@@ -1,18 +1,17 @@
 //! Reading a sandbox's changes straight from its writable layers.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use pinfold_core::{Contents, Context, Error, MountMode, Part, Result};
 use pinfold_layer::{RUNTIME_PATHS, Stack, View};
-use pinfold_native_plan::{Base, Ids, Plan, Subject, Tag};
-use pinfold_tree::BUFFER;
+use pinfold_native_plan::{Base, Ids, Plan, Subject};
 use rustix::fs::{Mode, OFlags};
 
-use super::output::{Output, Tagged};
+use super::output::Output;
 use super::{confine, open_layers};
 use crate::init::mounts::open_source;
 use crate::warden::ids::{self, Layout, Namespace};
@@ -43,7 +42,7 @@ pub(super) fn pack(
         }
     };
     let (views, _locks) = open(subject, &[overlay], absorb, host)?;
-    let mut output = BufWriter::with_capacity(BUFFER, Tagged(output, Tag::Data));
+    let mut output = output.archive();
     views.iter().try_for_each(|view| pinfold_layer::pack(view, &mut output))
 }
 
