@@ -1,10 +1,14 @@
 //! Hashing, checking and decompressing streams.
 
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::FileExt;
 
 use pinfold_core::{Digest, Error};
 use pinfold_tree::BUFFER;
 use ring::digest::{Context, SHA256};
+
+use crate::oci;
 
 /// Works out a [`Digest`] piece by piece.
 #[derive(Clone)]
@@ -66,22 +70,55 @@ impl<R: Read> Read for Verified<R> {
     }
 }
 
-/// Undoes gzip or zstd, and passes anything else through. Like Docker it goes by the first bytes,
-/// since media types are often wrong.
+/// How a stream is compressed. Like Docker we go by its first bytes, since media types are often
+/// wrong.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Packing {
+    Plain,
+    Gzip,
+    Zstd,
+}
+
+impl Packing {
+    fn of(magic: &[u8]) -> Self {
+        match magic {
+            [0x1f, 0x8b, 8, _] => Self::Gzip,
+            // A frame, or a skippable one.
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Self::Zstd,
+            _ => Self::Plain,
+        }
+    }
+
+    pub(crate) fn of_file(file: &File) -> io::Result<Self> {
+        let mut magic = [0; 4];
+        file.read_at(&mut magic, 0).map(|len| Self::of(&magic[..len]))
+    }
+
+    /// That of a layer.
+    pub(crate) fn media_type(self) -> &'static str {
+        match self {
+            Self::Plain => oci::LAYER_TAR,
+            Self::Gzip => oci::LAYER_GZIP,
+            Self::Zstd => oci::LAYER_ZSTD,
+        }
+    }
+}
+
+/// Undoes gzip or zstd, and passes anything else through.
 pub fn decompress<'a>(
     mut input: impl Read + Send + 'a,
 ) -> io::Result<Box<dyn BufRead + Send + 'a>> {
     let mut magic = Vec::new();
     input.by_ref().take(4).read_to_end(&mut magic)?;
-    let input = BufReader::with_capacity(BUFFER, io::Cursor::new(magic.clone()).chain(input));
-    Ok(match magic[..] {
-        [0x1f, 0x8b, 8, _] => {
+    let packing = Packing::of(&magic);
+    let input = BufReader::with_capacity(BUFFER, io::Cursor::new(magic).chain(input));
+    Ok(match packing {
+        Packing::Gzip => {
             Box::new(BufReader::with_capacity(BUFFER, flate2::bufread::MultiGzDecoder::new(input)))
         }
-        // A frame, or a skippable one.
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+        Packing::Zstd => {
             Box::new(BufReader::with_capacity(BUFFER, zstd::Decoder::with_buffer(input)?))
         }
-        _ => Box::new(input),
+        Packing::Plain => Box::new(input),
     })
 }

@@ -2,8 +2,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
+use pinfold_core::{Context, Digest, Error, Result};
 
+use crate::index::check_depth;
 use crate::oci::{self, Config, Descriptor, Manifest};
 use crate::{Blob, Store, Verified, decompress, digest_of};
 
@@ -52,10 +53,7 @@ impl Image {
         let config: Config =
             oci::parse("configuration", &store.document(&manifest.config.digest)?)?;
         let (layers, listed) = (manifest.layers.len(), config.rootfs.diff_ids.len());
-        if layers > MAX_LAYERS {
-            let message = format!("the image has {layers} layers, and the limit is {MAX_LAYERS}");
-            return Err(Error::new(ErrorKind::LimitReached, message));
-        }
+        check_depth(layers)?;
         if layers != listed {
             return Err(Error::invalid("this is not a usable image").with_cause(format!(
                 "it has {layers} layers, and its configuration lists {listed}"
@@ -72,6 +70,10 @@ impl Image {
     /// Its manifest's blob.
     pub fn blob(&self) -> &Blob {
         &self.blob
+    }
+
+    pub(crate) fn into_blob(self) -> Blob {
+        self.blob
     }
 
     /// The size of its layers as stored, in bytes.

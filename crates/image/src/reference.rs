@@ -3,7 +3,7 @@ use std::str::FromStr;
 
 use pinfold_core::{Digest, Error, Result};
 
-const HUB: &str = "docker.io";
+pub(crate) const HUB: &str = "docker.io";
 const MAX_NAME: usize = 255;
 const MAX_TAG: usize = 128;
 
@@ -40,7 +40,15 @@ impl Reference {
     }
 }
 
-fn is_host(host: &str) -> bool {
+/// The one spelling of a registry's host.
+pub(crate) fn canonical(host: &str) -> String {
+    match host.to_ascii_lowercase().as_str() {
+        "index.docker.io" | "registry-1.docker.io" => HUB.into(),
+        host => host.to_owned(),
+    }
+}
+
+pub(crate) fn is_host(host: &str) -> bool {
     let (name, port) = match host.rsplit_once(':') {
         Some((name, port)) if !host.ends_with(']') => (name, port),
         _ => (host, "0"),
@@ -55,7 +63,7 @@ fn is_host(host: &str) -> bool {
     is_name && port.parse::<u16>().is_ok()
 }
 
-fn is_path_part(part: &str) -> bool {
+pub(crate) fn is_path_part(part: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     part.starts_with(is_plain)
         && part.ends_with(is_plain)
@@ -94,10 +102,7 @@ impl FromStr for Reference {
             Some(digest) => format!("@{}", digest.parse::<Digest>()?),
             None => format!(":{tag}"),
         };
-        let registry = match registry.to_ascii_lowercase().as_str() {
-            "index.docker.io" | "registry-1.docker.io" => HUB.into(),
-            host => host.to_owned(),
-        };
+        let registry = canonical(registry);
         let prefix = if registry == HUB && !path.contains('/') { "library/" } else { "" };
         Ok(Self { registry, repository: format!("{prefix}{path}"), version })
     }

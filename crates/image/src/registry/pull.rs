@@ -1,0 +1,175 @@
+use std::io::{self, BufRead, Read, Write};
+use std::time::Duration;
+
+use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
+use ureq::http::Method;
+
+use super::failure::{Attempt, Failure};
+use super::http::Http;
+use super::repository::{Repository, Role};
+use super::{Place, Registries};
+use crate::content::mismatch;
+use crate::index::{self, DOCKER_INDEX, DOCKER_MANIFEST, INDEX, check_size};
+use crate::oci::{self, Descriptor};
+use crate::transfer::during;
+use crate::{Draft, Fetch, Image, Reference, Store, Transfer, digest_of};
+
+/// How often we look whether another process has finished a blob.
+const POLL: Duration = Duration::from_millis(25);
+
+struct Pull<'a> {
+    store: &'a Store,
+    transfer: &'a Transfer,
+    /// The mirrors, and last the registry itself.
+    sources: &'a [Repository<'a>],
+}
+
+impl Registries {
+    /// Brings an image's blobs into the store. It has no name there yet, and is not unpacked.
+    pub fn pull(&self, store: &Store, name: &Reference, transfer: &Transfer) -> Result<Image> {
+        let http = Http::new(self, transfer);
+        let mirrors = self.mirrors.iter().filter(|mirror| mirror.of.0 == name.registry());
+        let places = mirrors.map(|mirror| (mirror.place.clone(), Role::Mirror));
+        let sources: Vec<_> = places
+            .chain([(Place::of(name), Role::Source)])
+            .map(|(place, role)| Repository::new(&http, place, name.repository(), role))
+            .collect();
+        let pulled = Pull { store, transfer, sources: &sources }.image(name);
+        pulled.map_err(|error| during(format!("cannot pull `{name}`"), error))
+    }
+}
+
+impl Pull<'_> {
+    fn image(mut self, name: &Reference) -> Result<Image> {
+        let (passed, (manifest, bytes)) = self.first(|source| {
+            let top = read_manifest(source, name.version(), name.digest())?;
+            let read = |it: &Descriptor| read_manifest(source, &it.digest.to_string(), None);
+            index::resolve(top, read)
+        })?;
+        self.sources = &self.sources[passed..];
+        // From here on a prune spares all that it names.
+        let held = self.store.put(&bytes)?;
+        let mut layers: Vec<_> = manifest.layers.iter().collect();
+        // The largest first, so that none is left to run alone at the end.
+        layers.sort_by_key(|layer| (std::cmp::Reverse(layer.size), &layer.digest));
+        layers.dedup_by_key(|layer| (layer.size, &layer.digest));
+        let sum = |sum: u64, blob: &&Descriptor| sum.saturating_add(blob.size);
+        self.transfer.expect(layers.iter().fold(manifest.config.size, sum));
+
+        self.await_blob(&manifest.config)?;
+        let image = Image::read(self.store, held)?;
+        index::check_platform(&image)?;
+        let missing = layers.iter().filter(|it| !self.store.blob_path(&it.digest).exists());
+        self.store.draft()?.check_room(missing.fold(0, sum))?;
+
+        // What others are fetching comes last, so that several pulls share the work.
+        let busy = self.transfer.each(&layers, |it| Ok((!self.try_blob(it)?).then_some(*it)))?;
+        let busy: Vec<_> = busy.into_iter().flatten().collect();
+        self.transfer.each(&busy, |layer| self.await_blob(layer))?;
+        Ok(image)
+    }
+
+    /// What the first source that can gives, and how many before it could not.
+    fn first<T>(&self, mut get: impl FnMut(&Repository) -> Result<T>) -> Result<(usize, T)> {
+        let mut index = 0;
+        loop {
+            match (get(&self.sources[index]), self.sources.get(index + 1)) {
+                (Err(error), Some(next)) => {
+                    self.transfer.setback(&error, &format!("trying `{}`", next.host()))?;
+                }
+                (got, _) => return got.map(|got| (index, got)),
+            }
+            index += 1;
+        }
+    }
+
+    fn await_blob(&self, wanted: &Descriptor) -> Result<()> {
+        while !self.try_blob(wanted)? {
+            self.transfer.sleep(POLL)?;
+        }
+        Ok(())
+    }
+
+    /// Says whether the blob is now in the store. If not, someone else is fetching it.
+    fn try_blob(&self, wanted: &Descriptor) -> Result<bool> {
+        let from = |source: &Repository| match self.store.fetch(&wanted.digest)? {
+            Fetch::Busy => Ok(false),
+            Fetch::Present(blob) => {
+                check_size(wanted, blob.size())?;
+                self.transfer.advance(wanted.size);
+                Ok(true)
+            }
+            Fetch::Missing(mut draft) => {
+                let downloaded = source.persist(|got_further| {
+                    let before = draft.written();
+                    let outcome = self.download(source, wanted, &mut draft);
+                    *got_further = draft.written() > before;
+                    outcome
+                });
+                let written = draft.written();
+                let committed = downloaded.and_then(|()| draft.commit());
+                committed.map(|_| true).inspect_err(|_| self.transfer.retreat(written))
+            }
+        };
+        self.first(from).map(|(_, is_there)| is_there)
+    }
+
+    /// Adds to `draft` what it lacks.
+    fn download(&self, source: &Repository, wanted: &Descriptor, draft: &mut Draft) -> Attempt<()> {
+        let offset = draft.written();
+        let mut request = source.request(Method::GET, &format!("blobs/{}", wanted.digest))?;
+        if offset > 0 {
+            request = request.header("range", format!("bytes={offset}-"));
+        }
+        let mut answer = source.send(&request)?.success()?;
+        let host = answer.url.authority().to_owned();
+        let cut = |error| Failure::cut(&host, error);
+        // A server may ignore the range. One that sends another part is caught by the digest.
+        let start = if answer.status() == 206 { offset } else { 0 };
+        if let Some(len) = answer.response.body().content_length().filter(|_| start == 0) {
+            check_size(wanted, len)?;
+        }
+        let mut body = answer.body();
+        io::copy(&mut body.by_ref().take(offset - start), &mut io::sink()).map_err(cut)?;
+        while draft.written() < wanted.size {
+            let bytes = body.fill_buf().map_err(cut)?;
+            let len = bytes.len();
+            if len == 0 {
+                return Err(cut(io::ErrorKind::UnexpectedEof.into()));
+            }
+            check_size(wanted, wanted.size.max(draft.written() + len as u64))?;
+            draft.write_all(bytes).context("cannot store a layer")?;
+            body.consume(len);
+            self.transfer.advance(len as u64);
+        }
+        // Seeing the end frees the connection for the next blob.
+        let extra = body.fill_buf().map_or(0, <[u8]>::len);
+        Ok(check_size(wanted, wanted.size + extra as u64)?)
+    }
+}
+
+/// A manifest or an index, checked against `pinned` or else against what the server says it is.
+fn read_manifest(source: &Repository, version: &str, pinned: Option<Digest>) -> Result<Vec<u8>> {
+    let request = source.request(Method::GET, &format!("manifests/{version}"))?;
+    let accepted = [INDEX, oci::MANIFEST, DOCKER_INDEX, DOCKER_MANIFEST].join(", ");
+    let request = request.header("accept", accepted);
+    let read = source.persist(|_| {
+        let mut answer = source.send(&request)?.success()?;
+        let bytes = answer.document()?;
+        // That of a signed manifest, of schema 1, covers only a part.
+        let is_signed = answer.header("content-type").is_some_and(|it| it.contains("prettyjws"));
+        let stated = answer.header("docker-content-digest").filter(|_| !is_signed);
+        match pinned.clone().or_else(|| stated?.parse().ok()) {
+            Some(digest) if digest != digest_of(&bytes) => {
+                Err(mismatch(&digest, &digest_of(&bytes)).into())
+            }
+            _ => Ok(bytes),
+        }
+    });
+    read.map_err(|error: Error| match error.kind() {
+        ErrorKind::NotFound if error.hint().is_none() => {
+            error.with_hint("check the name and the tag")
+        }
+        _ => error,
+    })
+}
