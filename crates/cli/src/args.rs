@@ -156,6 +156,17 @@ Mounts, volumes and processes are not saved. `pinfold image` lists, removes, sav
     )]
     Fork(crate::state::ForkArgs),
 
+    /// Pull, push, load, save, name and remove images and snapshots
+    #[command(after_help = "\
+Examples:
+  pinfold image pull python:3.13-slim
+  docker save app:dev | pinfold image load -
+  pinfold image push ready registry.example.com/team/ready:1")]
+    Image {
+        #[command(subcommand)]
+        action: crate::image::ImageAction,
+    },
+
     /// Manage named volumes, which outlive sandboxes
     #[command(after_help = "Example:\n  pinfold run --volume data:/data -- touch /data/kept")]
     Volume {

@@ -3,10 +3,13 @@
 mod args;
 mod copy;
 mod foreground;
+mod image;
 mod manage;
 mod print;
+mod progress;
 #[cfg(test)]
 mod reference;
+mod resolver;
 mod run;
 mod settings;
 mod state;
@@ -22,9 +25,10 @@ use crate::args::{Action, Cli};
 const FAILURE: u8 = 125;
 
 fn main() -> ! {
-    let client = Client::new();
+    let action = std::env::args_os().nth(1).unwrap_or_default();
+    let client = settings::client_for(&action);
     // The provider's start overlaps with our own.
-    if std::env::args_os().nth(1).is_some_and(|action| action == "run") {
+    if action == "run" {
         client.iter().for_each(Client::prepare);
     }
     let cli = Cli::try_parse().unwrap_or_else(|error| {
@@ -52,6 +56,7 @@ async fn perform(client: Client, action: Action) -> Result<u8> {
         Action::Doctor { provider, format } => {
             return manage::doctor(&client, provider, format).await;
         }
+        Action::Image { action } => return image::perform(action).await,
         Action::Volume { action } => return state::volume(&client, action).await,
         Action::Snapshot(args) => state::snapshot(&client, args).await?,
         Action::Fork(args) => state::fork(&client, args).await?,

@@ -1,17 +1,38 @@
-//! A sandbox's spec, from flags, then `PINFOLD_*` variables, then the user's `config.toml`.
+//! The client and a sandbox's spec, from flags, then `PINFOLD_*` variables, then the user's `config.toml`.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::LazyLock;
 use std::{env, fs};
 
-use pinfold::units::parse_size;
-use pinfold::{Context, Error, Result, Spec, text};
+use pinfold::units::{MIB, parse_size};
+use pinfold::{Client, ClientBuilder, Context, Error, Result, Spec, text};
 
 use crate::args::{Environment, SpecArgs};
+use crate::image::RegistryArgs;
+use crate::{progress, resolver};
 
-const KEYS: [&str; 6] = ["provider", "image", "cpus", "memory", "pids", "disk"];
+const KEYS: [&str; 10] = [
+    "provider",
+    "image",
+    "cpus",
+    "memory",
+    "pids",
+    "disk",
+    "store-size",
+    "mirrors",
+    "insecure-registries",
+    "ca-file",
+];
+const LISTS: [&str; 2] = ["mirrors", "insecure-registries"];
+
+/// The commands that may add to the store, besides `image`. A bad setting stops no other.
+const FILLING: [&str; 5] = ["run", "create", "build", "snapshot", "fork"];
+
+static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(Settings::load);
 
 /// The defaults that the user has chosen.
 struct Settings {
@@ -32,6 +53,10 @@ fn config_path() -> Option<PathBuf> {
 }
 
 impl Settings {
+    fn get() -> Result<&'static Self> {
+        SETTINGS.as_ref().map_err(Clone::clone)
+    }
+
     fn load() -> Result<Self> {
         let path = config_path().unwrap_or_default();
         let failure = || format!("cannot read `{}`", path.display());
@@ -49,13 +74,21 @@ impl Settings {
         })?;
         let mut file = BTreeMap::new();
         for (key, value) in table {
-            let key = key.to_lowercase();
+            let key = key.to_lowercase().replace('_', "-");
             if !KEYS.contains(&key.as_str()) {
                 return Err(text::unknown("setting", &key, KEYS)
                     .with_cause(format!("in `{}`", path.display())));
             }
+            let is_list = LISTS.contains(&key.as_str());
             let value = match value {
                 toml::Value::String(text) => text,
+                toml::Value::Array(items) if is_list && items.iter().all(toml::Value::is_str) => {
+                    items.iter().filter_map(toml::Value::as_str).collect::<Vec<_>>().join(",")
+                }
+                _ if is_list => {
+                    return Err(Error::invalid(failure())
+                        .with_cause(format!("write it as a list: {key} = [\"...\", \"...\"]")));
+                }
                 toml::Value::Integer(number) => number.to_string(),
                 toml::Value::Float(number) => number.to_string(),
                 _ => {
@@ -79,7 +112,7 @@ impl Settings {
         if flag.is_some() {
             return Ok(flag);
         }
-        let variable = format!("PINFOLD_{}", key.to_uppercase());
+        let variable = format!("PINFOLD_{}", key.to_uppercase().replace('-', "_"));
         let (text, source) =
             match (env::var_os(&variable).filter(|value| !value.is_empty()), self.file.get(key)) {
                 (Some(value), _) => (value.to_string_lossy().into_owned(), variable),
@@ -92,6 +125,21 @@ impl Settings {
             .map(Some)
             .map_err(|error| error.with_cause(format!("it comes from {source}")))
     }
+
+    fn list<T: FromStr<Err = Error>>(&self, flags: &[String], key: &str) -> Result<Vec<T>> {
+        let flags = (!flags.is_empty()).then(|| items(&flags.join(","))).transpose()?;
+        Ok(self.choose(flags, key, items)?.unwrap_or_default())
+    }
+
+    fn ca_file(&self) -> Option<PathBuf> {
+        let variable = env::var_os("PINFOLD_CA_FILE").filter(|value| !value.is_empty());
+        variable.map(PathBuf::from).or_else(|| {
+            let text = self.file.get("ca-file").map(|it| it.trim()).filter(|it| !it.is_empty())?;
+            // Not from the working directory, whose files may be an untrusted project's.
+            let from_home = text.strip_prefix("~/").and_then(|it| Some(env::home_dir()?.join(it)));
+            from_home.or_else(|| Some(self.path.parent()?.join(text)))
+        })
+    }
 }
 
 fn number<T: FromStr>(text: &str) -> Result<T> {
@@ -103,8 +151,42 @@ fn usable<T: Copy>(limit: T, set: fn(Spec, T) -> Spec) -> Result<T> {
     set(Spec::new(), limit).validate().map(|()| limit)
 }
 
+fn items<T: FromStr<Err = Error>>(text: &str) -> Result<Vec<T>> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::parse).collect()
+}
+
+fn store_size(text: &str) -> Result<u64> {
+    Some(parse_size(text)?).filter(|size| *size >= MIB).ok_or_else(|| {
+        Error::invalid(format!("a store size of `{text}` is too small"))
+            .with_hint("write a number and a unit, such as `20G`")
+    })
+}
+
+/// The client for the command with this name.
+pub(crate) fn client_for(action: &OsStr) -> Result<Client> {
+    match FILLING.iter().any(|name| action == *name) {
+        true => client(&RegistryArgs::default(), &[]),
+        false => Client::new(),
+    }
+}
+
+pub(crate) fn client(flags: &RegistryArgs, mirrors: &[String]) -> Result<Client> {
+    let settings = Settings::get()?;
+    let client = Client::builder().on_progress(|transfer, progress| {
+        resolver::use_built_in();
+        progress::show(transfer, progress);
+    });
+    let size = settings.choose(None, "store-size", store_size)?;
+    let client = size.into_iter().fold(client, ClientBuilder::store_size);
+    let client = settings.list(mirrors, "mirrors")?.into_iter().fold(client, ClientBuilder::mirror);
+    let insecure = settings.list(&flags.insecure_registry, "insecure-registries")?;
+    let client = insecure.into_iter().fold(client, ClientBuilder::insecure_registry);
+    let ca_file = flags.ca_file.clone().or_else(|| settings.ca_file());
+    ca_file.into_iter().fold(client, ClientBuilder::ca_file).build()
+}
+
 pub(crate) fn spec(args: SpecArgs, environment: Environment) -> Result<Spec> {
-    let settings = Settings::load()?;
+    let settings = Settings::get()?;
     let word = |text: &str| Ok(text.to_owned());
     let mut spec = match (args.rootfs, settings.choose(args.image, "image", word)?) {
         (Some(rootfs), _) => Spec::new().rootfs(rootfs),

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use pinfold_core::{
     Capabilities, Check, Error, ErrorKind, Origin, Result, Root, SandboxId, SandboxInfo, Spec,
 };
-use pinfold_image::Store;
+use pinfold_image::{Mirror, Progress, Registries, RegistryHost, Store};
 
 use crate::registry::{self, Backend, Registry};
-use crate::{Registration, Sandbox};
+use crate::transfer::Observer;
+use crate::{Registration, Sandbox, TransferInfo};
 
 /// The way to all providers and their sandboxes. Clones are cheap and share everything.
 #[derive(Clone)]
@@ -16,6 +17,8 @@ pub struct Client {
     pub(crate) registry: Arc<Registry>,
     pub(crate) store: Store,
     pub(crate) store_size: Option<u64>,
+    pub(crate) registries: Arc<Registries>,
+    pub(crate) observer: Option<Observer>,
 }
 
 /// The settings of a [`Client`].
@@ -23,6 +26,8 @@ pub struct ClientBuilder {
     home: Option<PathBuf>,
     entries: Vec<Registration>,
     store_size: Option<u64>,
+    registries: Registries,
+    observer: Option<Observer>,
 }
 
 impl ClientBuilder {
@@ -35,6 +40,33 @@ impl ClientBuilder {
     /// is half of the space that it could have.
     pub fn store_size(self, bytes: u64) -> Self {
         Self { store_size: Some(bytes), ..self }
+    }
+
+    /// Adds a mirror. Those of a registry are tried in order, and then the registry itself.
+    pub fn mirror(mut self, mirror: Mirror) -> Self {
+        self.registries.mirrors.push(mirror);
+        self
+    }
+
+    /// Lets a registry or mirror use plain HTTP, or any certificate.
+    pub fn insecure_registry(mut self, host: RegistryHost) -> Self {
+        self.registries.insecure.push(host);
+        self
+    }
+
+    /// Trusts the authorities in a PEM file for registries and proxies, besides the system's.
+    pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.registries.ca_file = Some(path.into());
+        self
+    }
+
+    /// Sets what is told about every pull, push, load and save, first before it does anything.
+    /// It is called often and from any thread, and the transfer waits for it.
+    pub fn on_progress(
+        self,
+        observer: impl Fn(&TransferInfo, Progress<'_>) + Send + Sync + 'static,
+    ) -> Self {
+        Self { observer: Some(Arc::new(observer)), ..self }
     }
 
     /// Adds a provider.
@@ -63,6 +95,8 @@ impl ClientBuilder {
         Ok(Client {
             store: Store::new(home.join(Store::NAME)),
             store_size: self.store_size,
+            registries: Arc::new(self.registries),
+            observer: self.observer,
             registry: Arc::new(Registry { home, entries: self.entries }),
         })
     }
@@ -76,7 +110,13 @@ impl Client {
 
     /// Starts from the defaults of [`Client::new`].
     pub fn builder() -> ClientBuilder {
-        ClientBuilder { home: None, entries: registry::built_in(), store_size: None }
+        ClientBuilder {
+            home: None,
+            entries: registry::built_in(),
+            store_size: None,
+            registries: Registries::default(),
+            observer: None,
+        }
     }
 
     /// Where its state is kept.

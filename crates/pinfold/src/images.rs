@@ -64,6 +64,12 @@ fn missing(name: &str) -> Error {
         .with_hint("`pinfold image ls` lists them")
 }
 
+/// Whether `text` is built in or looks like an id, and so is not to be looked for in a registry.
+pub(crate) fn is_local(text: &str) -> bool {
+    let is_id = text.len() >= 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_id || text.starts_with("sha256:") || matches!(text, "host" | "scratch")
+}
+
 /// Reads a name that is about to be given to a local image.
 pub(crate) fn new_name(text: &str) -> Result<Reference> {
     let name: Reference = text.parse()?;
@@ -126,12 +132,24 @@ impl Images {
 
     /// Opens an image that is in the store.
     pub(crate) fn open(&self, name: &str) -> Result<Arc<Image>> {
-        self.client.store.find(name)?.map(Arc::new).ok_or_else(|| missing(name))
+        self.find(name)?.ok_or_else(|| missing(name))
+    }
+
+    fn find(&self, name: &str) -> Result<Option<Arc<Image>>> {
+        // Only its id can lead to an image whose pull was cut short.
+        let is_whole = |image: &Image| {
+            !name.starts_with("sha256:") || image.layers().iter().all(|layer| layer.path.exists())
+        };
+        Ok(self.client.store.find(name)?.filter(is_whole).map(Arc::new))
     }
 
     /// Opens an image, pulling it if it is not in the store.
     pub(crate) async fn obtain(&self, name: &str) -> Result<Arc<Image>> {
-        self.open(name)
+        match self.find(name)? {
+            Some(image) => Ok(image),
+            None if is_local(name) => Err(missing(name)),
+            None => Ok(self.fetch(name).await?.1),
+        }
     }
 
     /// Takes in a new image: unpacks it, which proves it sound, and only then names it.

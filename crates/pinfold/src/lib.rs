@@ -23,6 +23,7 @@ mod refuse;
 mod registry;
 mod sandbox;
 mod snapshot;
+mod transfer;
 mod volumes;
 
 pub use pinfold_core::{
@@ -37,12 +38,13 @@ pub use pinfold_core::{
 pub use client::{Client, ClientBuilder};
 pub use images::{ImageInfo, Images};
 pub use output::{Collector, Output};
-pub use pinfold_image::Source;
+pub use pinfold_image::{Mirror, Progress, RegistryHost, Source};
 pub use pool::Pool;
 pub use process::{Process, ProcessHandle};
 pub use prune::{Prune, Pruned};
 pub use registry::Registration;
 pub use sandbox::Sandbox;
+pub use transfer::{Direction, Pushed, TransferInfo};
 
 /// What a provider implements. Give one to [`ClientBuilder::register`].
 pub mod provider {

@@ -110,6 +110,8 @@ impl Bed {
         command.env_clear().env("PINFOLD_HOME", root.join("home")).env("HOME", root.join("home"));
         command.env("PATH", format!("{}/bin:/usr/local/bin:/usr/bin:/bin", root.display()));
         command.env("LANG", "C.UTF-8").env("SHELL", "/bin/sh");
+        // No proxy at all, so a name that is missing from the store fails before any connection.
+        command.env("HTTPS_PROXY", "offline://");
         command.current_dir(self.path("")).stdin(Stdio::null());
         self.traces.mark(&mut command);
         command

@@ -1,13 +1,20 @@
 //! End-to-end tests of the real binary: `PINFOLD_BIN`, or the one that cargo built.
 #![allow(clippy::unwrap_used)]
 
+mod archives;
 mod bed;
 mod copy;
 mod crashes;
 mod errors;
+mod fake;
+mod faults;
+mod fixture;
 mod keeper;
+mod logins;
 mod manage;
 mod programs;
+mod pulls;
+mod registry;
 mod removal;
 mod run;
 mod settings;
