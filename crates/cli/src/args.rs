@@ -130,6 +130,12 @@ Examples:
         destination: OsString,
     },
 
+    /// List what a sandbox has changed, or print it as a patch
+    Diff(crate::changes::DiffArgs),
+
+    /// Bring the changes to a sandbox's `cow` mounts back to the host
+    Apply(crate::changes::ApplyArgs),
+
     /// Freeze a sandbox's processes
     Pause(Target),
 

@@ -1,6 +1,7 @@
 //! The `pinfold` command.
 
 mod args;
+mod changes;
 mod copy;
 mod foreground;
 mod image;
@@ -80,6 +81,8 @@ async fn perform(client: Client, action: Action) -> Result<u8> {
             manage::stats(&client.get(&target.sandbox).await?, format).await?
         }
         Action::Cp { source, destination } => copy::copy(&client, &source, &destination).await?,
+        Action::Diff(args) => changes::diff(&client, args).await?,
+        Action::Apply(args) => changes::apply(&client, args).await?,
         Action::Pause(target) => client.get(&target.sandbox).await?.pause().await?,
         Action::Resume(target) => client.get(&target.sandbox).await?.resume().await?,
         Action::Stop(target) => client.get(&target.sandbox).await?.stop().await?,

@@ -64,7 +64,8 @@ pub(crate) async fn run(client: &Client, args: RunArgs) -> Result<u8> {
     if sandbox.release().await? == Remains::Kept {
         print::note(&format!(
             "the command changed a `cow` mount, so its sandbox is kept, stopped, as {id}\n\
-             `pinfold start {id}` opens it again, and `pinfold rm {id}` discards it; `--rm` keeps none"
+             `pinfold diff {id}` lists the changes, and `pinfold apply {id}` brings them back\n\
+             `pinfold rm {id}` discards it, and `--rm` keeps none"
         ));
     }
     status

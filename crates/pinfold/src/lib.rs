@@ -10,6 +10,7 @@
 //! All of it runs on Tokio, with I/O and time enabled.
 
 mod bridge;
+mod changes;
 mod client;
 mod files;
 mod hints;
@@ -35,6 +36,7 @@ pub use pinfold_core::{
     VolumeMount, VolumeName, text, units,
 };
 
+pub use changes::{Applied, AppliedChange, Apply, Conflict, LeftOut, Omission};
 pub use client::{Client, ClientBuilder};
 pub use images::{ImageInfo, Images};
 pub use output::{Collector, Output};

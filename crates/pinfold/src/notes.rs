@@ -18,7 +18,28 @@ impl Client {
     }
 }
 
+/// The sole right to apply, until it is dropped.
+pub(crate) struct Turn(fs::File);
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        // By hand, since a child that another thread is starting has a copy of the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
 impl Notes {
+    fn open(&self) -> io::Result<fs::File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        fs::File::open(&self.0)
+    }
+
+    /// Waits for any other apply to end.
+    pub(crate) fn lock(&self) -> Result<Turn> {
+        let locked = self.open().and_then(|dir| dir.lock().map(|()| Turn(dir)));
+        locked.with_context(|| format!("cannot lock `{}`", self.0.display()))
+    }
+
     /// A sandbox's note, which is empty if it has none. It may be that of an earlier one with its id.
     pub(crate) fn read(&self, id: &SandboxId) -> Result<Vec<u8>> {
         match fs::read(self.0.join(id.as_str())) {
@@ -29,8 +50,7 @@ impl Notes {
 
     pub(crate) fn write(&self, id: &SandboxId, note: &[u8]) -> Result<()> {
         let write = || -> io::Result<()> {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-            let dir = fs::File::open(&self.0)?;
+            let dir = self.open()?;
             let mut staged =
                 pinfold_tree::Staged::new(std::os::fd::AsFd::as_fd(&dir), 0o600.into())?;
             staged.file().write_all(note)?;

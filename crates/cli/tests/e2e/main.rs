@@ -3,6 +3,7 @@
 
 mod archives;
 mod bed;
+mod changes;
 mod copy;
 mod crashes;
 mod errors;

@@ -143,7 +143,9 @@ fn a_run_that_changed_a_cow_mount_is_kept_unless_told_otherwise() {
 
     let note = bed.call(&format!("run {change}")).exits(0).stderr;
     let id = bed.ok("ls -q");
-    assert!(note.contains(&format!("pinfold start {id}")), "{note}");
+    for action in ["diff", "apply", "rm"] {
+        assert!(note.contains(&format!("pinfold {action} {id}")), "{note}");
+    }
     assert_eq!(bed.state(&id), "stopped");
     bed.ok(&format!("start {id}"));
     assert_eq!(bed.ok(&format!("exec {id} -- cat /work/file")), "new");

@@ -1,5 +1,6 @@
 //! The cases, one module for each area.
 
+mod changes;
 mod commands;
 mod files;
 mod guest;
@@ -23,6 +24,10 @@ pub fn all() -> impl Iterator<Item = Case> {
         files::CASES,
         trees::CASES,
         mounts::CASES,
+        changes::CASES,
+        changes::conflicts::CASES,
+        changes::git::CASES,
+        changes::patches::CASES,
         images::CASES,
         snapshots::CASES,
         volumes::CASES,
