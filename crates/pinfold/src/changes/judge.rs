@@ -3,6 +3,8 @@
 //! Nobody kept the host's files as the sandbox first saw them. So the user has changed a path if it
 //! is not what the last apply left there or, before any, if its ctime is later than the sandbox.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -37,6 +39,7 @@ pub(super) fn all(plan: &mut Plan, ledger: &Ledger, home: &Path, force: bool) ->
     for (path, step) in &mut plan.steps {
         step.found = judge.host.look(path).with_context(cannot("read", path))?;
     }
+    recognise_renames(plan, &mut judge.host);
     let paths: Vec<PathBuf> = plan.steps.keys().cloned().collect();
     let mut guard = Guard::new(plan, ledger, home);
     let bars: Vec<_> = plan.steps.iter().map(|(path, step)| guard.bars(path, step)).collect();
@@ -47,6 +50,26 @@ pub(super) fn all(plan: &mut Plan, ledger: &Ledger, home: &Path, force: bool) ->
         revise(plan, path, |plan, step| judge.reconcile(plan, path, step))?;
     }
     Ok(())
+}
+
+/// A file that the sandbox renamed looks like one that it edited and the user then deleted. Takes
+/// it for renamed if the sandbox has given up a file of that name or content.
+fn recognise_renames(plan: &mut Plan, host: &mut Host) {
+    let is_orphan = |step: &Step| step.edited && step.found.is_none();
+    let orphans = plan.steps.values().filter(|step| is_orphan(step));
+    let sizes: BTreeSet<u64> = orphans.map(|step| step.content.1).collect();
+    let (mut names, mut digests) = (BTreeSet::new(), BTreeSet::new());
+    for (path, step) in plan.steps.iter().filter(|(_, step)| !sizes.is_empty() && !step.edited) {
+        let Some(file) = step.found.filter(|found| found.kind == FileKind::File) else { continue };
+        names.insert(path.file_name().map(OsStr::to_owned));
+        if sizes.contains(&file.stamp.size) {
+            digests.extend(host.digest(path, file.stamp.size).ok());
+        }
+    }
+    for (path, step) in plan.steps.iter_mut().filter(|(_, step)| is_orphan(step)) {
+        let is_copy = matches!(&step.after, State::File(_, digest) if digests.contains(digest));
+        step.edited = !is_copy && !names.contains(&path.file_name().map(OsStr::to_owned));
+    }
 }
 
 /// Changes one step in the light of the others.
@@ -104,6 +127,11 @@ impl Judge<'_> {
         step.moved = parent.is_some_and(|parent| parent.moved)
             || may_be_new && step.found.is_some_and(|found| self.looks_moved(found, entry));
 
+        step.stirred = match step.found.filter(|found| found.kind == FileKind::Directory) {
+            Some(dir) => self.is_late(dir) && entry.and_then(|it| it.changed) != Some(dir.changed),
+            None => parent.is_some_and(|parent| parent.stirred),
+        };
+
         let now = match step.found.filter(|found| found.kind == FileKind::File) {
             Some(file) if entry.is_none() && file.stamp.size != step.content.1 => State::Unread,
             _ => state(&mut self.host, path, step.found)?,
@@ -156,7 +184,8 @@ impl Judge<'_> {
         }
         let conflict = match step.found {
             _ if step.moved => Conflict::Moved,
-            None if applied.is_some() || step.edited || step.before.is_some() => Conflict::Deleted,
+            None if applied.is_some() || step.before.is_some() => Conflict::Deleted,
+            None if step.edited && step.stirred => Conflict::Deleted,
             None => return Fate::Write,
             Some(found) if applied.is_none() && self.is_untouched(step, found, may_be_new) => {
                 return Fate::Write;

@@ -55,6 +55,9 @@ pub(super) struct Entry {
     /// Which directory it was on the host.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) inode: Option<u64>,
+    /// That directory's ctime when an apply had finished with it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) changed: Option<i64>,
     /// Whether it is a directory that an apply made.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) made: bool,

@@ -59,6 +59,8 @@ pub(super) struct Step {
     pub(super) fate: Fate,
     /// Whether it is, or is in, a directory that the user moved into place.
     pub(super) moved: bool,
+    /// Whether the user may have changed the names in this directory, or the nearest that exists.
+    pub(super) stirred: bool,
     /// Whether a name in this directory is written or removed.
     pub(super) entered: bool,
 }
@@ -76,6 +78,7 @@ impl Step {
             found: None,
             fate: Fate::Idle,
             moved: false,
+            stirred: false,
             entered: false,
         }
     }

@@ -87,14 +87,14 @@ fn announce(plan: &Plan, ledger: &mut Ledger) {
         if is_settled {
             entry.applied = Some(step.after.clone());
         }
-        if step.finds(FileKind::Directory) && (step.acts() || !step.moved) {
+        if step.finds(FileKind::Directory) && (step.acts() || step.entered) {
             entry.inode = step.found.map(|found| found.stamp.inode);
         }
         let mut states: Vec<_> =
             locked(step).map(|it| State::directory(it | 0o200)).into_iter().collect();
         if step.acts() {
             states.push(step.after.clone());
-            states.extend(step.clears().then_some(State::Absent));
+            states.extend((step.clears() || step.found.is_none()).then_some(State::Absent));
             if step.after.is_directory() && !step.finds(FileKind::Directory) {
                 states.push(State::directory(0o700));
                 entry.made = true;
@@ -123,12 +123,16 @@ fn conclude(plan: &Plan, ledger: &mut Ledger, host: &mut Host) -> Result<()> {
             }
             _ => continue,
         };
-        let found =
-            now.is_directory().then(|| host.look(&path)).transpose().with_context(failure)?;
-        entry.inode = found.flatten().map(|found| found.stamp.inode);
         entry.made &= now.is_directory();
         if std::mem::take(&mut entry.pending).contains(&now) {
             entry.applied = Some(now);
+        }
+    }
+    for (path, step) in &plan.steps {
+        let is_touched = step.after.is_directory() && (step.entered || step.acts());
+        if let Some(entry) = ledger.entries.get_mut(&step.guest).filter(|_| is_touched) {
+            let found = host.look(path).with_context(cannot("read", path))?;
+            (entry.inode, entry.changed) = found.map(|it| (it.stamp.inode, it.changed)).unzip();
         }
     }
     Ok(())

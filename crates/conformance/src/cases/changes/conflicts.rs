@@ -9,6 +9,7 @@ use crate::{Bed, Case, Checked, Probe, cases, ensure, refused, same};
 pub(in crate::cases) const CASES: &[Case] = cases![
     a_conflict_refuses_the_whole_apply[Diff, MountCow],
     separate_work_is_no_conflict[Diff, MountCow],
+    a_rename_is_no_conflict[Diff, MountCow],
     later_edits_outlast_another_apply[Diff, MountCow],
 ];
 
@@ -65,6 +66,15 @@ async fn separate_work_is_no_conflict(bed: &Bed) -> Checked {
     }
     same(changed(&project.work("echo 1 >twin-2").await?), "M twin-2")?;
     same(on_host(bed, "echo $(cat d/mine d/added ../linked)")?, "2 2 0")
+}
+
+async fn a_rename_is_no_conflict(bed: &Bed) -> Checked {
+    let project = Project::new(bed, "for f in a b c d; do echo $f >$f; done").await?;
+    same(changed(&project.work("mv a e; echo x >>e").await?), "D a, A e")?;
+    same(changed(&project.work("mv b f; echo x >>f").await?), "D b, A f")?;
+    project.host("touch mine")?;
+    let applied = project.work("mv c g; mkdir new; mv d new; echo x >>new/d").await?;
+    same(changed(&applied), "D c, D d, A g, A new, A new/d")
 }
 
 async fn later_edits_outlast_another_apply(bed: &Bed) -> Checked {

@@ -4,7 +4,7 @@ use pinfold::Omission::{GitObjects, GitRepository, GitSetting};
 use pinfold::{ErrorKind, Omission};
 
 use super::{FORCE, Project, SURVEY, changed, left_out, on_host};
-use crate::{Bed, Case, Checked, Probe, Stop, cases, refused, same};
+use crate::{Bed, Case, Checked, Probe, Stop, cases, ensure, refused, same};
 
 pub(in crate::cases) const CASES: &[Case] = cases![
     commits_arrive[Diff, MountCow],
@@ -74,7 +74,7 @@ async fn hooks_and_settings_are_left_out(bed: &Bed) -> Checked {
     ];
     let script = format!(
         "for f in {} bare/HEAD bare/objects/o bare/refs/r src/config src/hooks/h; do
-            mkdir -p $(dirname $f); echo inside >>$f
+            mkdir -p $(dirname $f); echo inside >$f
         done
         mkdir link; ln -s ../src link/.git; ln -s ../../src .git/modules/link
         ln -sf ../../outside .git/COMMIT_EDITMSG; rm .git/hooks/pre-push.sample || true",
@@ -118,6 +118,7 @@ async fn the_users_repository_is_never_replaced(bed: &Bed) -> Checked {
     let survey = format!("cd .git; {SURVEY}");
     let before = project.host(&survey)?;
     let applied = project.work("rm -rf inner").await?;
+    same(left_out(&applied, GitRepository), "inner/.git")?;
     same((&*changed(&applied), &*left_out(&applied, Omission::NotEmpty)), ("D inner/f", "inner"))?;
     for script in
         ["rm -rf .git", "echo 'gitdir: a' >.git", "rm .git; ln -s a .git", "rm .git; git init -q"]
@@ -125,7 +126,8 @@ async fn the_users_repository_is_never_replaced(bed: &Bed) -> Checked {
         project.sandbox.sh(script).await?;
         let applied = project.sandbox.apply("/", FORCE).await?;
         same((script, project.host(&survey)?), (script, before.clone()))?;
-        same(left_out(&applied, GitRepository).starts_with(".git"), true)?;
+        let is_told = applied.left_out.first().is_some_and(|it| it.path.starts_with("/w/.git"));
+        ensure!(is_told, "`{script}` gave {applied:?}");
     }
     Ok(())
 }

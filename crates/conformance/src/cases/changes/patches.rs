@@ -24,8 +24,9 @@ impl Project<'_> {
     /// Fails unless the patch turns a copy of the host's tree into the sandbox's.
     async fn patch_agrees(&self) -> Checked {
         self.bed.file("patch", self.patch("/w").await?, 0o644)?;
-        let script =
-            "rm -rf ../copy; cp -a . ../copy; cd ../copy; [ ! -s ../patch ] || git apply ../patch";
+        // Git knows no empty directory, and one can be in its way.
+        let script = "rm -rf ../copy; cp -a . ../copy; cd ../copy
+            find . -mindepth 1 -type d -empty -delete; [ ! -s ../patch ] || git apply ../patch";
         same(self.host(&format!("{script}; {GIT_SURVEY}"))?, self.sandbox.sh(GIT_SURVEY).await?)
     }
 }
