@@ -173,6 +173,9 @@ Examples:
         action: crate::image::ImageAction,
     },
 
+    /// Build an image from a Dockerfile, and print its id
+    Build(crate::build::BuildArgs),
+
     /// Manage named volumes, which outlive sandboxes
     #[command(after_help = "Example:\n  pinfold run --volume data:/data -- touch /data/kept")]
     Volume {
@@ -381,13 +384,15 @@ pub(crate) struct SpecArgs {
 }
 
 /// Puts the hint into the message, which is all that clap shows.
-fn explained<T>(parse: fn(&str) -> Result<T>) -> impl Fn(&str) -> Result<T, String> + Clone {
+pub(crate) fn explained<T>(
+    parse: fn(&str) -> Result<T>,
+) -> impl Fn(&str) -> Result<T, String> + Clone {
     move |text| {
         parse(text).map_err(|error| error.hint().map_or_else(|| format!("{error:#}"), String::from))
     }
 }
 
-fn parse_pair(text: &str) -> Result<(String, String)> {
+pub(crate) fn parse_pair(text: &str) -> Result<(String, String)> {
     let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
     pair.map(|(key, value)| (key.into(), value.into()))
         .ok_or_else(|| Error::invalid("write KEY=VALUE"))

@@ -1,6 +1,7 @@
 //! The `pinfold` command.
 
 mod args;
+mod build;
 mod changes;
 mod copy;
 mod foreground;
@@ -53,6 +54,7 @@ async fn perform(client: Client, action: Action) -> Result<u8> {
         Action::Exec(args) => return run::exec(&client, args).await,
         Action::Shell(args) => return run::shell(&client, args).await,
         Action::Attach(args) => return run::attach(&client, args).await,
+        Action::Build(args) => return build::build(&client, args).await,
         Action::Rm { sandboxes } => return manage::remove(&client, &sandboxes).await,
         Action::Doctor { provider, format } => {
             return manage::doctor(&client, provider, format).await;

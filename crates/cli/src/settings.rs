@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::{env, fs};
 
 use pinfold::units::{MIB, parse_size};
-use pinfold::{Client, ClientBuilder, Context, Error, Result, Spec, text};
+use pinfold::{Client, ClientBuilder, Context, Error, Limits, Result, Spec, text};
 
 use crate::args::{Environment, SpecArgs};
 use crate::image::RegistryArgs;
@@ -140,6 +140,22 @@ impl Settings {
             from_home.or_else(|| Some(self.path.parent()?.join(text)))
         })
     }
+
+    fn runner(&self, provider: Option<String>, flags: Limits) -> Result<(Option<String>, Limits)> {
+        let limits = Limits {
+            cpus: self.choose(flags.cpus, "cpus", |text| usable(number(text)?, Spec::cpus))?,
+            memory: self
+                .choose(flags.memory, "memory", |text| usable(parse_size(text)?, Spec::memory))?,
+            pids: self.choose(flags.pids, "pids", |text| usable(number(text)?, Spec::pids))?,
+            disk: self.choose(flags.disk, "disk", |text| usable(parse_size(text)?, Spec::disk))?,
+        };
+        Ok((self.choose(provider, "provider", |text| Ok(text.to_owned()))?, limits))
+    }
+}
+
+/// The provider and the limits, with the user's defaults for those that no flag gave.
+pub(crate) fn runner(provider: Option<String>, limits: Limits) -> Result<(Option<String>, Limits)> {
+    SETTINGS.as_ref().map_err(Clone::clone)?.runner(provider, limits)
 }
 
 fn number<T: FromStr>(text: &str) -> Result<T> {
@@ -197,15 +213,8 @@ pub(crate) fn spec(args: SpecArgs, environment: Environment) -> Result<Spec> {
         spec = spec.from_snapshot(snapshot);
     }
     spec.volumes = args.volume;
-    spec.provider = settings.choose(args.provider, "provider", word)?;
-    spec.limits.cpus =
-        settings.choose(args.cpus, "cpus", |text| usable(number(text)?, Spec::cpus))?;
-    spec.limits.memory =
-        settings.choose(args.memory, "memory", |text| usable(parse_size(text)?, Spec::memory))?;
-    spec.limits.pids =
-        settings.choose(args.pids, "pids", |text| usable(number(text)?, Spec::pids))?;
-    spec.limits.disk =
-        settings.choose(args.disk, "disk", |text| usable(parse_size(text)?, Spec::disk))?;
+    let limits = Limits { cpus: args.cpus, memory: args.memory, pids: args.pids, disk: args.disk };
+    (spec.provider, spec.limits) = settings.runner(args.provider, limits)?;
     spec.name = args.name;
     spec.needs = args.need;
     spec.mounts = args.mount;

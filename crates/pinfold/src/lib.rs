@@ -10,6 +10,7 @@
 //! All of it runs on Tokio, with I/O and time enabled.
 
 mod bridge;
+mod build;
 mod changes;
 mod client;
 mod files;
@@ -36,6 +37,7 @@ pub use pinfold_core::{
     VolumeMount, VolumeName, text, units,
 };
 
+pub use build::{Build, BuildEvent};
 pub use changes::{Applied, AppliedChange, Apply, Conflict, LeftOut, Omission};
 pub use client::{Client, ClientBuilder};
 pub use images::{ImageInfo, Images};

@@ -3,6 +3,9 @@
 
 mod archives;
 mod bed;
+mod build;
+mod build_cache;
+mod build_files;
 mod changes;
 mod copy;
 mod crashes;

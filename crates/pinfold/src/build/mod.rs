@@ -1,0 +1,204 @@
+//! Dockerfile builds, through the contract and so on any provider that takes snapshots.
+//!
+//! A build is planned whole, which refuses what cannot be honoured, before its first step runs.
+
+mod builder;
+mod context;
+mod copy;
+mod inside;
+mod mounts;
+mod place;
+mod plan;
+mod run;
+mod settings;
+mod sources;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use pinfold_core::{Channel, Context as _, ErrorKind, Limits, Result};
+use pinfold_dockerfile::{Dockerfile, MAX_FILE, Patterns};
+use pinfold_image::Source;
+
+use crate::bridge::blocking;
+use crate::images::new_name;
+use crate::{Client, ImageInfo};
+use builder::Builder;
+use context::Context;
+
+const DEFAULT_FILES: [&str; 3] = ["Dockerfile", "dockerfile", "Containerfile"];
+
+/// The description of a build.
+#[derive(Clone)]
+pub struct Build {
+    context: PathBuf,
+    recipe: Recipe,
+    tags: Vec<String>,
+    target: Option<String>,
+    args: BTreeMap<String, String>,
+    labels: BTreeMap<String, String>,
+    no_cache: bool,
+    pull: bool,
+    provider: Option<String>,
+    limits: Limits,
+    observer: Arc<dyn Fn(BuildEvent<'_>) + Send + Sync>,
+}
+
+#[derive(Clone)]
+enum Recipe {
+    InContext,
+    File(PathBuf),
+    Content(Vec<u8>),
+}
+
+/// What a build is doing. Its text comes from the Dockerfile or a sandbox, so trust none of it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum BuildEvent<'a> {
+    /// A step begins, or was found in the cache.
+    Step {
+        /// Its number in the whole build, from 1.
+        number: usize,
+        /// How many steps the build has.
+        total: usize,
+        /// Its instruction, as written.
+        text: &'a str,
+        /// Whether its result was found in the cache.
+        cached: bool,
+    },
+    /// Output of the latest step.
+    Output(Channel, &'a [u8]),
+    /// A build argument that no `ARG` asked for.
+    UnusedArg(&'a str),
+}
+
+impl Build {
+    /// Builds the `Dockerfile` in `context`, the directory that `COPY` reads.
+    pub fn new(context: impl Into<PathBuf>) -> Self {
+        Self {
+            context: context.into(),
+            recipe: Recipe::InContext,
+            tags: Vec::new(),
+            target: None,
+            args: BTreeMap::new(),
+            labels: BTreeMap::new(),
+            no_cache: false,
+            pull: false,
+            provider: None,
+            limits: Limits::default(),
+            observer: Arc::new(|_| ()),
+        }
+    }
+
+    /// Reads the Dockerfile from `path`, which need not be in the context.
+    pub fn file(self, path: impl Into<PathBuf>) -> Self {
+        Self { recipe: Recipe::File(path.into()), ..self }
+    }
+
+    /// Takes `content` for the Dockerfile.
+    pub fn dockerfile(self, content: impl Into<Vec<u8>>) -> Self {
+        Self { recipe: Recipe::Content(content.into()), ..self }
+    }
+
+    /// Adds a name for the image. With none, it is kept under its id.
+    pub fn tag(mut self, name: impl Into<String>) -> Self {
+        self.tags.push(name.into());
+        self
+    }
+
+    /// Builds this stage, in place of the last.
+    pub fn target(self, stage: impl Into<String>) -> Self {
+        Self { target: Some(stage.into()), ..self }
+    }
+
+    /// Gives an `ARG` its value.
+    pub fn arg(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.args.insert(name.into(), value.into());
+        self
+    }
+
+    /// Adds a label to the image.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(key.into(), value.into());
+        self
+    }
+
+    /// Takes every step anew. Cache mounts keep their files.
+    pub fn no_cache(self, no_cache: bool) -> Self {
+        Self { no_cache, ..self }
+    }
+
+    /// Pulls each base image, even one that the store has.
+    pub fn pull(self, pull: bool) -> Self {
+        Self { pull, ..self }
+    }
+
+    /// Chooses the provider that runs the steps.
+    pub fn provider(self, provider: impl Into<String>) -> Self {
+        Self { provider: Some(provider.into()), ..self }
+    }
+
+    /// Sets the limits of each step.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Has `observer` told of the build's progress. The build waits while it runs.
+    pub fn observe(self, observer: impl Fn(BuildEvent<'_>) + Send + Sync + 'static) -> Self {
+        Self { observer: Arc::new(observer), ..self }
+    }
+
+    fn load(&self) -> Result<(Dockerfile, Context)> {
+        let context = Context::open(&self.context)?;
+        let inside = |name| self.context.join(name);
+        let from_file = |path: PathBuf| {
+            Ok((read(&path, Dockerfile::parse)?, Some(path.with_added_extension("dockerignore"))))
+        };
+        let loaded: Result<_> = match &self.recipe {
+            Recipe::Content(content) => Ok((Dockerfile::parse(DEFAULT_FILES[0], content)?, None)),
+            Recipe::File(path) => from_file(path.clone()),
+            Recipe::InContext => {
+                let name = DEFAULT_FILES.into_iter().find(|name| inside(*name).exists());
+                from_file(inside(name.unwrap_or(DEFAULT_FILES[0])))
+            }
+        };
+        let (dockerfile, own) = loaded?;
+        for path in own.into_iter().chain([inside(".dockerignore")]) {
+            match read(&path, Patterns::parse) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                ignored => return Ok((dockerfile, context.ignoring(ignored?))),
+            }
+        }
+        Ok((dockerfile, context))
+    }
+}
+
+fn read<T>(path: &Path, parse: fn(&str, &[u8]) -> Result<T>) -> Result<T> {
+    let (name, mut content) = (path.strip_prefix(".").unwrap_or(path).display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut content))
+        .with_context(|| format!("cannot read `{name}`"))?;
+    parse(&name.to_string(), &content)
+}
+
+impl Client {
+    /// Builds an image from a Dockerfile, and describes it under its first name. Dropping the
+    /// future ends the build, whose finished steps stay in the cache.
+    pub async fn build(&self, build: Build) -> Result<ImageInfo> {
+        let names = build.tags.iter().map(|tag| new_name(tag)).collect::<Result<Vec<_>>>()?;
+        let loading = build.clone();
+        let (dockerfile, context) = blocking(move || loading.load()).await?;
+        let builder = Builder::new(self.clone(), build, context)?;
+        let image = builder.build(builder.plan(&dockerfile).await?).await?;
+        let (images, mut names) = (self.images(), names.into_iter());
+        let info = images.admit(image.clone(), names.next(), Source::Built).await?;
+        for name in names {
+            images.admit(image.clone(), Some(name), Source::Built).await?;
+        }
+        Ok(info)
+    }
+}
