@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Component, Path, PathBuf};
 
-use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
+use pinfold_core::{Bytes, Chunk, Context, Digest, Error, ErrorKind, Result};
 use pinfold_tree::BUFFER;
 use pinfold_tree::tar::{Kind, Reader};
 
@@ -70,6 +70,22 @@ fn promised(path: &Path) -> Option<Digest> {
     Digest::from_hex(hex).ok()
 }
 
+/// The next `size` bytes of `input`.
+fn chunks(mut input: impl Read, size: u64) -> impl Iterator<Item = io::Result<Bytes>> {
+    (0..size).step_by(Chunk::SIZE).map(move |start| {
+        let len = (size - start).min(Chunk::SIZE as u64) as usize;
+        let mut chunk = Chunk::new(len);
+        input.read_exact(&mut chunk).map(|()| chunk.freeze(len)).map_err(|error| {
+            match error.kind() {
+                kind @ io::ErrorKind::UnexpectedEof => {
+                    io::Error::new(kind, "its content ended early")
+                }
+                _ => error,
+            }
+        })
+    })
+}
+
 impl<'a> Files<'a> {
     pub(super) fn new(store: &'a Store, dir: Option<PathBuf>, transfer: &'a Transfer) -> Self {
         Self { store, transfer, dir, files: BTreeMap::new(), in_memory: 0 }
@@ -111,7 +127,7 @@ impl<'a> Files<'a> {
         } else {
             let mut draft = self.store.draft()?;
             draft.check_room(size)?;
-            pinfold_tree::transfer(input, &mut draft, size).with_context(failure)?;
+            draft.append(chunks(input, size).map(|chunk| chunk.with_context(failure)))?;
             let blob = draft.commit()?;
             let digest = blob.digest().clone();
             (Content::Stored(blob), digest)
