@@ -12,7 +12,9 @@ use crate::{print, terminal};
 
 const FRAME: Duration = Duration::from_millis(80);
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
-const BAR: usize = 24;
+const BAR: usize = 20;
+/// The room for the sizes, so that the bar stays put as they grow.
+const AMOUNT: usize = 22;
 const ERASE: &str = "\r\x1b[K";
 
 struct Shown {
@@ -51,7 +53,8 @@ pub(crate) fn show(transfer: &TransferInfo, progress: Progress<'_>) {
                 write(&format!("{verb} {subject} ({})\n", format_size(total)));
             } else if shown.is_terminal && (is_news || Instant::now() >= shown.due) {
                 shown.due = Instant::now() + FRAME;
-                draw(&format!("{verb} {subject}"), &(bar(done, total) + &amount(done, total)));
+                let state = format!("{}{:AMOUNT$}", bar(done, total), amount(done, total));
+                draw(&format!("{verb} {subject}"), &state);
             } else if Instant::now() >= shown.due {
                 shown.due = Instant::now() + BETWEEN_LINES;
                 write(&format!("{verb} {subject}: {}\n", amount(done, total)));

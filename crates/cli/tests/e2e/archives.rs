@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::bed::{Bed, lacks};
 use crate::fixture::{
-    Fixture, Members, docker_layout, file, gzip, noise, oci_layout, symlink, tar, zstd,
+    Fixture, Members, docker_layout, file, gzip, index, noise, oci_layout, symlink, tar, zstd,
 };
 
 #[test]
@@ -27,6 +27,29 @@ fn a_docker_archive_gives_all_its_images_and_names() {
     let words: Vec<_> = names.lines().map(|it| bed.ok(&format!("run --image {it}"))).collect();
     assert_eq!(words, ["one", "one", "two", "three"]);
     assert_eq!(bed.json("image ls --json")[0]["name"], json!(null));
+}
+
+#[test]
+fn an_archive_of_docker_25_is_read_by_its_index_unless_that_is_empty() {
+    let (bed, image) = (Bed::new(), Fixture::noisy(1));
+    let named = |name: &str| {
+        let mut listed = image.listed();
+        listed["annotations"] = json!({
+            "io.containerd.image.name": format!("docker.io/library/{name}:1"),
+            "org.opencontainers.image.ref.name": "1",
+        });
+        listed
+    };
+    let mut members =
+        [oci_layout(&[("", &image)]), docker_layout(&[(&["old:1"], &image)])].concat();
+    for (list, names) in [
+        (index(["a", "b"].map(named)), "a:1\nb:1"),
+        (br#"{"schemaVersion":2,"manifests":null}"#.into(), "old:1"),
+    ] {
+        members.push(file("index.json", list));
+        bed.write("a.tar", tar(&members));
+        assert_eq!(bed.ok("image load a.tar"), names);
+    }
 }
 
 #[test]

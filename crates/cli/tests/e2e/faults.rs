@@ -154,8 +154,8 @@ fn mirrors_are_tried_in_order_and_then_the_registry() {
     assert_eq!([empty, corrupt].map(|mirror| mirror.requests().len()), [1, 3]);
     assert_eq!((registry.requests().len(), registry.requests_for(image.top()).len()), (1, 1));
 
-    bed.script(&format!("PINFOLD_MIRRORS={host} pinfold image pull debian:12")).ok();
-    assert_eq!(registry.requests()[1].target, "/v2/library/debian/manifests/12");
+    bed.script(&format!("PINFOLD_MIRRORS=far.test={host} pinfold image pull far.test/a/b:2")).ok();
+    assert_eq!(registry.requests()[1].target, "/v2/a/b/manifests/2");
 }
 
 #[test]

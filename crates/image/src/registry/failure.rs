@@ -42,7 +42,11 @@ impl Failure {
             ureq::Error::Rustls(tls) => (None, Some(tls)),
             _ => (None, None),
         };
-        let cause = io.map_or_else(|| error.to_string(), io::Error::to_string);
+        let cause = match (&error, tls) {
+            (_, Some(rustls::Error::InvalidMessage(_))) => "it does not answer in TLS".into(),
+            (ureq::Error::Timeout(_), _) => "it did not answer in time".into(),
+            _ => io.map_or_else(|| error.to_string(), io::Error::to_string),
+        };
         let route = proxy.map_or(String::new(), |proxy| format!(" through the proxy `{proxy}`"));
         let failure = Error::new(ErrorKind::Unavailable, format!("cannot reach `{host}`{route}"))
             .with_cause(cause);
