@@ -184,7 +184,7 @@ impl Sandbox {
         self.shared.backend.provider.destroy(self.id()).await?;
         // It may have been the last fork that stood on its layer.
         if self.shared.client.notes().remove(self.id()) {
-            self.shared.client.sweep().await?;
+            let _ = self.shared.client.sweep().await;
         }
         Ok(())
     }

@@ -86,6 +86,16 @@ mod tests {
     }
 
     #[test]
+    fn a_record_of_format_2_opens_whole() {
+        let record = Record::decode(include_bytes!("../tests/record-2.json")).unwrap();
+        let mut spec = Spec::new().from_snapshot("ready");
+        spec.volumes.push("data:/data:ro".parse().unwrap());
+        spec.origin.image = Some(pinfold_core::Digest::from_bytes([1; 32]));
+        spec.origin.forked_from_ms = Some(1_798_800_000_000);
+        assert_eq!(record.spec, spec);
+    }
+
+    #[test]
     fn a_newer_format_is_refused_by_name() {
         assert!(Record::decode(br#"{"format": 3}"#).unwrap_err().to_string().contains("format 3"));
     }

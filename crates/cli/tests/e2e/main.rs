@@ -9,6 +9,8 @@ mod build_files;
 mod changes;
 mod copy;
 mod crashes;
+mod debian;
+mod durability;
 mod errors;
 mod fake;
 mod faults;

@@ -17,14 +17,19 @@ pub(super) const CASES: &[Case] = cases![
     links_in_a_root_do_not_lead_to_the_host[Rootfs, MountRo],
 ];
 
-async fn one_static_binary_is_enough(bed: &Bed) -> Checked {
+/// The host's static shell and tools, for roots that have nothing else.
+pub(super) fn busybox() -> Checked<Vec<u8>> {
     let is_static = |program: &Vec<u8>| {
         let head = &program[..program.len().min(4096)];
         !head.windows(4).any(|bytes| bytes == b"/ld-")
     };
     let busybox = fs::read("/bin/busybox").ok().filter(is_static);
     let missing = || Stop::Skipped("the host has no static /bin/busybox".into());
-    bed.file("root/busybox", busybox.ok_or_else(missing)?, 0o755)?;
+    busybox.ok_or_else(missing)
+}
+
+async fn one_static_binary_is_enough(bed: &Bed) -> Checked {
+    bed.file("root/busybox", busybox()?, 0o755)?;
     let sandbox = bed.create(bed.spec().rootfs(bed.path("root"))).await?;
     sandbox.write("/data/file", "content").await?;
     same(sandbox.text(["/busybox", "cat", "/data/file"].into()).await?, "content")?;

@@ -6,6 +6,7 @@ mod files;
 mod guest;
 mod images;
 mod isolation;
+mod layers;
 mod lifetimes;
 mod limits;
 mod mounts;
@@ -29,6 +30,7 @@ pub fn all() -> impl Iterator<Item = Case> {
         changes::git::CASES,
         changes::patches::CASES,
         images::CASES,
+        layers::CASES,
         snapshots::CASES,
         volumes::CASES,
         lifetimes::CASES,

@@ -162,12 +162,21 @@ async fn default_limits_reach_the_kernel(bed: &Bed) -> Checked {
 
 async fn state_cannot_be_mounted_or_uncovered(bed: &Bed) -> Checked {
     let home = bed.client().home();
-    let inner = bed.spec().mount(home.join("native/sandboxes"), "/state", MountMode::ReadOnly);
-    ensure!(bed.create(inner).await.is_err(), "the state can be mounted");
+    bed.sandbox().await?.snapshot(&bed.name("private")).await?;
+    for dir in ["native/sandboxes", "store/blobs"] {
+        let inner = bed.spec().mount(home.join(dir), "/state", MountMode::ReadOnly);
+        ensure!(bed.create(inner).await.is_err(), "{dir} can be mounted");
+    }
     for mode in [MountMode::ReadWrite, MountMode::CopyOnWrite] {
         let sandbox = bed.create(bed.spec().mount(home, "/state", mode)).await?;
-        same(sandbox.sh("ls -A /state/native").await?, "")?;
-        sandbox.denies(&["umount /state/native", "touch /state/native/file"]).await?;
+        same(sandbox.sh("ls -A /state/native; ls -A /state/store").await?, "")?;
+        sandbox
+            .denies(&[
+                "umount /state/native",
+                "touch /state/native/file",
+                "touch /state/store/file",
+            ])
+            .await?;
     }
     Ok(())
 }
@@ -187,7 +196,7 @@ async fn state_cannot_be_swapped_through_a_rw_mount(bed: &Bed) -> Checked {
     let client = Client::builder().home(bed.path("project/.state/pinfold")).build()?;
     let spec = bed.spec().id(new_id()).mount(bed.dir("project")?, "/w", MountMode::ReadWrite);
     let sandbox = client.create(spec).await?;
-    let script = "for dir in /w/.state /w/.state/pinfold /w/.state/pinfold/native; do
+    let script = "for dir in /w/.state /w/.state/pinfold /w/.state/pinfold/*; do
         if mv $dir $dir.aside; then mv $dir.aside $dir; echo $dir; fi; done";
     let moved = sandbox.sh(script).await;
     sandbox.destroy().await?;
