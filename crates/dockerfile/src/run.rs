@@ -21,7 +21,7 @@ pub struct Run {
 /// A `--mount`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
-    /// Where it appears, as written.
+    /// Where it appears, as written. The default is the working directory.
     pub target: String,
     /// Whether the command may only read it.
     pub read_only: bool,
@@ -117,14 +117,15 @@ impl Mount {
             options.insert(key, value.unwrap_or_default());
         }
         let mut take = |key: &str| options.remove(key).filter(|value| !value.is_empty());
-        let (name, target) = (take("type").unwrap_or("bind").to_ascii_lowercase(), take("target"));
+        let name = take("type").unwrap_or("bind").to_ascii_lowercase();
+        let target = take("target").unwrap_or(".");
         let kind = match name.as_str() {
             "bind" => MountKind::Bind {
                 from: take("from").map(Into::into),
                 source: take("source").unwrap_or("/").into(),
             },
             "cache" => MountKind::Cache(Cache {
-                id: take("id").map_or_else(|| crate::clean(target.unwrap_or_default()), Into::into),
+                id: take("id").map_or_else(|| crate::clean(target), Into::into),
                 sharing: sharing(take("sharing").unwrap_or("shared"))?,
                 uid: number("uid", take("uid").unwrap_or("0"), 10)?,
                 gid: number("gid", take("gid").unwrap_or("0"), 10)?,
@@ -140,7 +141,6 @@ impl Mount {
         if let Some(key) = options.keys().next() {
             return Err(unsupported(format_args!("`{key}` on a {name} mount")));
         }
-        let target = target.ok_or_else(|| Error::invalid("the mount needs `target=PATH`"))?;
         Ok(Self { target: target.into(), read_only: read_only.unwrap_or(name == "bind"), kind })
     }
 }

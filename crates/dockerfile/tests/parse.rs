@@ -109,7 +109,7 @@ fn a_refusal_names_its_line() {
         ("RUN --device=gpu x", "not supported"),
         ("RUN --mount=type=secret,id=a x", "not supported"),
         ("RUN --mount=type=tmpfs,target=/a,size=1m x", "`size` on a tmpfs mount"),
-        ("RUN --mount=type=cache x", "target"),
+        ("RUN --mount=type=cache,uid=me x", "must be a number"),
         ("ADD https://example.invalid/$v /", "not supported"),
         ("COPY --frm=a b c", "unknown COPY flag"),
         ("COPY --from a b c", "needs a value"),

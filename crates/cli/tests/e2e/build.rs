@@ -199,7 +199,7 @@ fn mounts_serve_one_step_and_stay_out_of_the_image() {
             --mount=type=tmpfs,target=/scratch \\
             ! touch ro/b && ! touch /file && touch /rw/b /scratch/c \\
             && echo $(ls ro) $(cat /file /other/group) $(stat -c %a /scratch) >out
-        RUN --mount=target=. --mount=type=tmpfs,target=src/made --mount=source=src/a,target=src/made/b \\
+        RUN --mount=type=bind --mount=type=tmpfs,target=src/made --mount=source=src/a,target=src/made/b \\
             cmp src/a src/made/b";
     bed.build(steps, "").ok();
     assert_eq!(

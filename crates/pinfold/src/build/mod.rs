@@ -202,3 +202,14 @@ impl Client {
         Ok(info)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_build_can_be_spawned() {
+        fn sendable(_: impl Future + Send) {}
+        sendable(Client::builder().home("/nonexistent").build().unwrap().build(Build::new(".")));
+    }
+}
