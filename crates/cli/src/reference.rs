@@ -13,11 +13,16 @@ fn render() -> String {
                     [Using pinfold](usage.md) covers settings, JSON and signals.\n"
         .to_owned();
     page += &format!("\n```text\n{}```\n", cli.render_help());
-    for command in cli.get_subcommands_mut() {
-        page += &format!("\n## pinfold {}\n\n", command.get_name());
-        page += &format!("```text\n{}```\n", command.render_help());
-    }
-    page
+    page + &sections(&mut cli, "pinfold")
+}
+
+fn sections(parent: &mut clap::Command, path: &str) -> String {
+    let section = |command: &mut clap::Command| {
+        let path = format!("{path} {}", command.get_name());
+        format!("\n## {path}\n\n```text\n{}```\n", command.render_help())
+            + &sections(command, &path)
+    };
+    parent.get_subcommands_mut().map(section).collect()
 }
 
 #[test]

@@ -136,8 +136,10 @@ fn collect(
         removed.iter().partition(|it| it.source == Source::BuildCache);
     let label =
         |entry: &Entry| entry.name().map_or(entry.image.short().into(), |name| name.to_string());
+    let mut images: Vec<_> = images.into_iter().map(label).collect();
+    images.sort();
     let pruned = Pruned {
-        images: images.into_iter().map(label).collect(),
+        images,
         build_steps: steps.len(),
         stored: stored + inventory.abandoned.iter().map(|(_, size)| size).sum::<u64>(),
         unpacked,

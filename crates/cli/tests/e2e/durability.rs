@@ -39,8 +39,7 @@ impl Ledger<'_> {
     }
 
     fn assert_says(&self, name: &str, word: &str) {
-        let check =
-            "/bin/busybox sh -c 'cat /word; busybox find / -xdev -name part-* | busybox wc -l'";
+        let check = "/bin/busybox sh -c 'cat /word; busybox ls /part-* | busybox wc -l'";
         assert_eq!(
             self.bed.ok(&format!("run --from {name} -- {check}")),
             format!("{word}40"),
@@ -60,9 +59,10 @@ fn two_hundred_kills_lose_no_snapshot_and_corrupt_nothing() {
         (0..40).map(|it| crate::fixture::file(&format!("part-{it}"), noise(20_000))).collect();
     let base = Fixture::saying("remote").layer(pinfold_image::oci::LAYER_GZIP, tar(&parts));
     let remote = registry.publish("remote:1", &base.clone().with("noise", noise(1 << 20)));
-    bed.write("base.tar", tar(&oci_layout(&[("base", &base)])));
+    bed.write("base.tar", tar(&oci_layout(&[("", &base)])));
     bed.write("context/Dockerfile", "FROM base\nCOPY noise /\nARG WORD\nRUN [\"/bin/busybox\", \"sh\", \"-c\", \"printf $WORD >/word\"]\n");
-    bed.script("pinfold image load base.tar; pinfold create --name box --image base").ok();
+    bed.script("pinfold image load base.tar --tag base; pinfold create --name box --image base")
+        .ok();
 
     let mut ledger = Ledger { bed: &bed, acknowledged: BTreeMap::new() };
     let seed = std::env::var("PINFOLD_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
@@ -189,7 +189,7 @@ fn a_full_disk_gives_a_clear_error_and_loses_nothing() {
             cat /dev/zero >>small/filler 2>/dev/null || truncate -s -${spare}M small/filler; sync -f small
             for line in 'snapshot box --name after' 'fork box' 'image load image.tar' 'build -t built context'; do
                 pinfold $line 2>error && exit 1
-                grep -qE 'disk is full|No space left|reserve' error || { cat error; exit 1; }
+                grep -qE 'disk is (nearly )?full|No space left' error || { cat error; exit 1; }
             done
             pinfold prune >/dev/null; pinfold image ls -q | wc -l
         done
