@@ -20,6 +20,7 @@ mod terminal;
 
 use clap::{CommandFactory, Parser};
 use pinfold::{Client, Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::args::{Action, Cli};
 
@@ -32,6 +33,11 @@ fn main() -> ! {
     // The provider's start overlaps with our own.
     if action == "run" {
         client.iter().for_each(Client::prepare);
+    }
+    // These hold descriptors for each layer or sandbox that they handle.
+    if ["build", "fork", "image"].iter().any(|name| action == *name) {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     }
     let cli = Cli::try_parse().unwrap_or_else(|error| {
         let _ = error.print();

@@ -93,7 +93,10 @@ impl<R: Report> Differ<'_, R> {
         base: &Stack,
         is_asked: bool,
     ) -> io::Result<bool> {
-        let (old, new) = (base.get(name)?, changes.get(name)?);
+        let (old, mut new) = (base.get(name)?, changes.get(name)?);
+        if new.as_ref().map(Found::is_absence).transpose()? == Some(true) {
+            new = None;
+        }
         let holds_more = old.iter().chain(&new).any(|found| found.kind().is_dir());
         let [before, after] = [&old, &new].map(|found| found.as_ref().map(version).transpose());
         let (before, after) = (before?, after?);

@@ -31,6 +31,9 @@ const OPAQUE_MEMBER: &str = ".wh..wh..opq";
 /// The attribute that does so on disk.
 const OPAQUE: &str = "user.overlay.opaque";
 
+/// The attribute of a file or directory that was made only to be mounted on, and so is no change.
+pub const MOUNT_POINT: &str = "user.pinfold.mount-point";
+
 /// The longest path that Linux takes.
 const MAX_PATH: usize = 4095;
 
@@ -40,14 +43,16 @@ pub struct View {
     pub changes: Stack,
     /// Those below.
     pub base: Stack,
-    /// What to leave out, such as mount points, from the top of the directories.
+    /// What to leave out, from the top of the directories.
     pub skip: Vec<PathBuf>,
 }
 
 /// Whether an extended attribute travels in a layer. Overlayfs takes orders from its own.
 fn is_carried(name: &[u8]) -> bool {
     name == b"security.capability"
-        || name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")
+        || name.starts_with(b"user.")
+            && !name.starts_with(b"user.overlay.")
+            && name != MOUNT_POINT.as_bytes()
 }
 
 fn cannot(verb: &'static str, path: &Path) -> impl Fn() -> String {

@@ -24,6 +24,9 @@ const MAX_XATTR: usize = 64 << 10;
 /// Well below what a reader takes for one member.
 const MAX_XATTRS: usize = 512 << 10;
 
+/// How much memory a sandbox can make us spend on its hard links.
+const MAX_LINKED: usize = 128 << 20;
+
 /// Where an archive goes.
 pub trait Output: Write + Sized {
     /// Writes exactly `size` bytes of `file`.
@@ -43,6 +46,7 @@ pub fn pack(view: &View, output: &mut impl Output) -> Result<()> {
         skip: &view.skip,
         device: None,
         linked: HashMap::new(),
+        linked_bytes: 0,
         extent: Extent::default(),
     };
     packer.directory(Path::new(""), &view.changes, &view.base)?;
@@ -58,8 +62,14 @@ pub fn export(path: &Path, output: &mut impl Output) -> Result<()> {
     let device = Some(fs::stat(&path).with_context(failure)?.st_dev);
     let below = |runtime| Some(Path::new("/").join(runtime).strip_prefix(&path).ok()?.to_owned());
     let skip: Vec<PathBuf> = RUNTIME_PATHS.into_iter().filter_map(below).collect();
-    let mut packer =
-        Packer { output, skip: &skip, device, linked: HashMap::new(), extent: Extent::default() };
+    let mut packer = Packer {
+        output,
+        skip: &skip,
+        device,
+        linked: HashMap::new(),
+        linked_bytes: 0,
+        extent: Extent::default(),
+    };
     packer.entry(Path::new(""), name, &Stack::new([parent.into()]), &Stack::default())?;
     tar::write_end(output).context("cannot finish the archive")
 }
@@ -116,6 +126,7 @@ struct Packer<'a, W> {
     device: Option<Dev>,
     /// The first name of each file that has several.
     linked: HashMap<(Dev, u64), PathBuf>,
+    linked_bytes: usize,
     extent: Extent,
 }
 
@@ -134,7 +145,7 @@ impl<W: Output> Packer<'_, W> {
     fn entry(&mut self, path: &Path, name: &OsStr, changes: &Stack, base: &Stack) -> Result<()> {
         let mut write = || -> io::Result<Option<(Stack, Stack)>> {
             let Some(found) = changes.topmost(name)? else { return Ok(None) };
-            if found.is_whiteout() {
+            if found.is_absence()? {
                 // One that hides nothing would show up in listings as a broken entry.
                 if base.get(name)?.is_some() {
                     let whiteout = [WHITEOUT, name.as_bytes()].concat();
@@ -163,8 +174,9 @@ impl<W: Output> Packer<'_, W> {
     }
 
     fn marker(&mut self, path: PathBuf) -> io::Result<()> {
-        self.extent.add(&Kind::File(0))?;
-        tar::write_header(self.output, &Member::new(path, Kind::File(0), 0))
+        let member = Member::new(path, Kind::File(0), 0);
+        self.extent.add(&member)?;
+        tar::write_header(self.output, &member)
     }
 
     fn member(&mut self, path: &Path, found: &Found<'_>) -> io::Result<()> {
@@ -174,9 +186,14 @@ impl<W: Output> Packer<'_, W> {
             let first = self.linked.entry(identity).or_insert_with(|| path.into());
             if first != path {
                 member.kind = Kind::HardLink(first.clone());
+            } else {
+                self.linked_bytes += path.as_os_str().len() + size_of::<((Dev, u64), PathBuf)>();
+            }
+            if self.linked_bytes > MAX_LINKED {
+                return Err(too_much("128 MiB of names of hard-linked files").into());
             }
         }
-        self.extent.add(&member.kind)?;
+        self.extent.add(&member)?;
         tar::write_header(self.output, &member)?;
         let (Kind::File(size), Some(file)) = (member.kind, file) else { return Ok(()) };
         self.output.write_file(file, size)?;

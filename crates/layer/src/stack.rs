@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use crate::OPAQUE;
+use crate::{MOUNT_POINT, OPAQUE};
 
 /// Never follows a link, and never waits should a named pipe take a file's place.
 const OPEN: OFlags = OFlags::RDONLY
@@ -45,6 +45,16 @@ impl<'a> Found<'a> {
 
     pub(crate) fn is_whiteout(&self) -> bool {
         self.kind() == FileType::CharacterDevice && self.stat.st_rdev == 0
+    }
+
+    /// Whether it stands for the absence of its name: a whiteout, or an empty mount point of ours.
+    pub(crate) fn is_absence(&self) -> io::Result<bool> {
+        let may_be_empty = self.kind().is_dir() || self.kind().is_file() && self.stat.st_size == 0;
+        let marked = may_be_empty.then(|| self.open().ok()).flatten();
+        match marked.filter(|file| fs::fgetxattr(file, MOUNT_POINT, &mut [0u8; 1]).is_ok()) {
+            Some(dir) if self.kind().is_dir() => Ok(Stack::new([dir.into()]).names()?.is_empty()),
+            marked => Ok(marked.is_some() || self.is_whiteout()),
+        }
     }
 
     /// Only for a file or directory: merely opening a device can do harm.

@@ -2,13 +2,18 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use pinfold_core::{
-    Capabilities, Check, Error, ErrorKind, Origin, Result, Root, SandboxId, SandboxInfo, Spec,
+    Capabilities, Check, Error, ErrorKind, Lifetime, Origin, Result, Root, SandboxId, SandboxInfo,
+    Spec,
 };
 use pinfold_image::{Mirror, Progress, Registries, RegistryHost, Store};
+use tokio::task::spawn_blocking;
 
+use crate::changes::census::{self, Census};
 use crate::registry::{self, Backend, Registry};
 use crate::transfer::Observer;
+use crate::volumes;
 use crate::{Registration, Sandbox, TransferInfo};
 
 /// The way to all providers and their sandboxes. Clones are cheap and share everything.
@@ -147,7 +152,13 @@ impl Client {
 
     /// Creates a sandbox, and returns once it is ready for commands. An image that is not in the
     /// store is pulled first.
-    pub async fn create(&self, mut spec: Spec) -> Result<Sandbox> {
+    pub async fn create(&self, spec: Spec) -> Result<Sandbox> {
+        spec.volumes.iter().try_for_each(|volume| volumes::check_name(&volume.name))?;
+        self.create_internal(spec).await
+    }
+
+    /// Like [`Client::create`], with leave to mount the caches of builds.
+    pub(crate) async fn create_internal(&self, mut spec: Spec) -> Result<Sandbox> {
         // Neither is part of what must match when a create is repeated.
         let (id, provider) =
             (spec.id.take().unwrap_or_else(SandboxId::random), spec.provider.take());
@@ -161,17 +172,15 @@ impl Client {
         };
         spec.origin = Origin::default();
         spec.origin.image = image.as_ref().map(|image| image.id().clone());
-        self.create_on(backend, id, &spec).await
-    }
-
-    pub(crate) async fn create_on(
-        &self,
-        backend: Backend,
-        id: SandboxId,
-        spec: &Spec,
-    ) -> Result<Sandbox> {
-        let created = backend.provider.create(&id, spec).await?;
-        Ok(Sandbox::new(self.clone(), backend, id, Some(created)))
+        let counting = census::prepare(&spec).map(spawn_blocking);
+        let created = backend.provider.create(&id, &spec).await?;
+        let census = OptionFuture::from(counting).await.and_then(Result::ok).unwrap_or_default();
+        let sandbox = Sandbox::new(self.clone(), backend, id, Some(created), census);
+        if spec.lifetime == Lifetime::Detached {
+            // Without it an apply is only more wary.
+            let _ = sandbox.store_census().await;
+        }
+        Ok(sandbox)
     }
 
     /// The provider with this name, or the default one.
@@ -193,7 +202,7 @@ impl Client {
         for backend in self.backends() {
             let backend = backend?;
             if let Some(id) = backend.provider.resolve(&reference).await? {
-                return Ok(Some(Sandbox::new(self.clone(), backend, id, None)));
+                return Ok(Some(Sandbox::new(self.clone(), backend, id, None, Census::new())));
             }
         }
         Ok(None)

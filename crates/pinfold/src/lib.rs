@@ -14,6 +14,7 @@ mod build;
 mod changes;
 mod client;
 mod files;
+mod fork;
 mod hints;
 mod images;
 mod notes;

@@ -1,5 +1,4 @@
-//! What the client remembers about a sandbox, whatever its provider: what `apply` has brought
-//! back from it. Every fork has a note, if only an empty one.
+//! What the client remembers about a sandbox, whatever its provider.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
@@ -13,8 +12,14 @@ use crate::Client;
 pub(crate) struct Notes(PathBuf);
 
 impl Client {
+    /// What `apply` needs to know about each.
     pub(crate) fn notes(&self) -> Notes {
         Notes(self.store.path().join("notes"))
+    }
+
+    /// An empty note for each fork that has been given all of its parent's files.
+    pub(crate) fn forks(&self) -> Notes {
+        Notes(self.store.path().join("forks"))
     }
 }
 
@@ -54,12 +59,15 @@ impl Notes {
             let mut staged =
                 pinfold_tree::Staged::new(std::os::fd::AsFd::as_fd(&dir), 0o600.into())?;
             staged.file().write_all(note)?;
-            if !note.is_empty() {
-                staged.file().sync_all()?;
-            }
-            staged.commit(id.as_str().as_ref())
+            staged.file().sync_all()?;
+            staged.commit(id.as_str().as_ref())?;
+            dir.sync_all()
         };
         write().with_context(|| format!("cannot write the note on `{id}`"))
+    }
+
+    pub(crate) fn has(&self, id: &SandboxId) -> bool {
+        self.0.join(id.as_str()).exists()
     }
 
     /// Says whether there was one.

@@ -181,9 +181,11 @@ impl Client {
                 }
             }
         }
-        for id in self.notes().ids().iter().filter(|id| !what.dry_run && !living.contains(id)) {
-            if self.find(id.as_str()).await?.is_none() {
-                self.notes().remove(id);
+        for notes in [self.notes(), self.forks()].iter().filter(|_| !what.dry_run) {
+            for id in notes.ids().iter().filter(|id| !living.contains(id)) {
+                if self.find(id.as_str()).await?.is_none() {
+                    notes.remove(id);
+                }
             }
         }
         Ok(pruned)

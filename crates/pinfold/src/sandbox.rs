@@ -7,6 +7,7 @@ use pinfold_core::{
 };
 use tokio::sync::OnceCell;
 
+use crate::changes::census::Census;
 use crate::registry::Backend;
 use crate::{Client, Output, Process, ProcessHandle};
 
@@ -23,6 +24,8 @@ pub(crate) struct Shared {
     pub(crate) client: Client,
     pub(crate) backend: Backend,
     pub(crate) id: SandboxId,
+    /// Empty, unless this handle created it.
+    pub(crate) census: Census,
     connection: OnceCell<Arc<dyn Connection>>,
 }
 
@@ -51,12 +54,13 @@ impl Sandbox {
         backend: Backend,
         id: SandboxId,
         created: Option<Created>,
+        census: Census,
     ) -> Self {
         let (connection, lease) =
             created.map(|created| (created.connection, created.lease)).unzip();
         let connection = OnceCell::new_with(connection);
         Self {
-            shared: Arc::new(Shared { client, backend, id, connection }),
+            shared: Arc::new(Shared { client, backend, id, census, connection }),
             lease: lease.flatten(),
         }
     }
@@ -182,8 +186,9 @@ impl Sandbox {
     /// Removes it, from any state, and returns once nothing of it is left.
     pub async fn destroy(&self) -> Result<()> {
         self.shared.backend.provider.destroy(self.id()).await?;
+        self.shared.client.notes().remove(self.id());
         // It may have been the last fork that stood on its layer.
-        if self.shared.client.notes().remove(self.id()) {
+        if self.shared.client.forks().remove(self.id()) {
             let _ = self.shared.client.sweep().await;
         }
         Ok(())
@@ -196,11 +201,14 @@ impl Sandbox {
 
     /// Lets go of it. If this handle owns it, that returns once none of its code can run, and
     /// leaves the clean-up to finish by itself. Otherwise it lives on.
-    pub async fn release(self) -> Result<Remains> {
-        match self.lease {
-            Some(lease) => lease.release().await,
-            None => Ok(Remains::Kept),
+    pub async fn release(mut self) -> Result<Remains> {
+        let Some(lease) = self.lease.take() else { return Ok(Remains::Kept) };
+        let remains = lease.release().await?;
+        if remains == Remains::Kept {
+            // Without it an apply is only more wary.
+            let _ = self.store_census().await;
         }
+        Ok(remains)
     }
 }
 

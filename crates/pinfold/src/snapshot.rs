@@ -1,18 +1,13 @@
-//! Saving a sandbox's files as an image, and branching from them.
+//! Saving a sandbox's files as an image.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
-use pinfold_core::{
-    Context, Error, ErrorKind, Feature, Import, Lifetime, MountMode, Part, Result, Root, SandboxId,
-    Spec, Still,
-};
+use pinfold_core::{Feature, MountMode, Part, Result, Root, Spec, Still};
 use pinfold_image::oci::{self, Config};
 use pinfold_image::{Blob, Draft, Image, MAX_LAYERS, Source};
 
-use crate::bridge::{blocking, consume, produce};
+use crate::bridge::{blocking, consume};
 use crate::images::new_name;
 use crate::{ImageInfo, Sandbox};
 
@@ -22,8 +17,6 @@ const CREATED_BY: &str = "pinfold snapshot";
 const MAX_CHAIN: usize = 16;
 /// Where any image is halved, which leaves room below the limits of other tools too.
 const DEEP: usize = MAX_LAYERS - 8;
-const MAX_FORKS: usize = 1000;
-const FORKS_AT_ONCE: usize = 8;
 /// The length of a tar archive with no member.
 const EMPTY_LAYER: u64 = 1024;
 
@@ -60,63 +53,12 @@ impl Sandbox {
         self.shared.client.images().adopt(image, Some(name), Source::Snapshot).await
     }
 
-    /// Makes `count` new sandboxes with its spec and its files as they are now, its changes to
-    /// `cow` mounts included. They start with no processes and no name, and are tied only if this
-    /// handle owns it. Either all are made or none.
-    pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
-        let (client, backend) = (&self.shared.client, &self.shared.backend);
-        self.shared.require([Feature::Snapshot])?;
-        let info = self.inspect().await?;
-        let mut spec = info.spec;
-        check_forkable(self.id(), &spec, count)?;
-        let (image, cows) = self.capture(&spec, true).await?;
-        spec.name = None;
-        spec.root = Root::Snapshot(image.id().to_string());
-        spec.lifetime = if self.is_owned() { Lifetime::Tied } else { Lifetime::Detached };
-        spec.origin.image = Some(image.id().clone());
-        spec.origin.forked_from_ms.get_or_insert(info.created_ms);
-        client.registry.admit(backend, &spec)?;
-        if let Some(cache) = backend.provider.layer_cache() {
-            cache.unpack(image.id()).await?;
-        }
-
-        let note = client.notes().read(self.id())?;
-        let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
-        let branch = async |id: SandboxId| -> Result<Sandbox> {
-            let child = client.create_on(backend.clone(), id, &spec).await?;
-            client.notes().write(child.id(), &note)?;
-            for (guest, layer) in &cows {
-                let path = client.store.blob_path(layer.digest());
-                let archive = produce(move |output| {
-                    let copied = File::open(path).and_then(|mut it| io::copy(&mut it, output));
-                    copied.and_then(|_| output.flush()).context("cannot read a stored layer")
-                });
-                child
-                    .shared
-                    .connection()
-                    .await?
-                    .import(guest, archive.await?, Import::Layer)
-                    .await?;
-            }
-            Ok(child)
-        };
-        let attempts: Vec<_> = ids.iter().cloned().map(branch).collect();
-        let children: Vec<_> = stream::iter(attempts).buffered(FORKS_AT_ONCE).collect().await;
-        let children: Result<Vec<_>> = children.into_iter().collect();
-        for id in ids.iter().filter(|_| children.is_err()) {
-            let _ = backend.provider.destroy(id).await;
-            client.notes().remove(id);
-        }
-        let _ = client.evict().await;
-        children
-    }
-
     /// Its files as an image with no name and, if asked, its changes to each `cow` mount.
-    async fn capture(
+    pub(crate) async fn capture(
         &self,
         spec: &Spec,
         with_cows: bool,
-    ) -> Result<(Arc<Image>, Vec<(std::path::PathBuf, Blob)>)> {
+    ) -> Result<(Arc<Image>, Vec<(PathBuf, Blob)>)> {
         let base = spec.origin.image.as_ref().map(|id| self.shared.client.store.image(id));
         let base = base.transpose()?.map(Arc::new);
         let still = self.shared.backend.provider.hold_still(self.id()).await?;
@@ -185,21 +127,4 @@ impl Sandbox {
         })
         .await
     }
-}
-
-fn check_forkable(id: &SandboxId, spec: &Spec, count: usize) -> Result<()> {
-    if !(1..=MAX_FORKS).contains(&count) {
-        return Err(Error::invalid(format!(
-            "a fork makes 1 to {MAX_FORKS} sandboxes, not {count}"
-        )));
-    }
-    let mounts =
-        spec.mounts.iter().filter(|it| it.mode == MountMode::ReadWrite).map(|it| &it.guest);
-    let volumes = spec.volumes.iter().filter(|it| !it.read_only).map(|it| &it.guest);
-    let Some(shared) = mounts.chain(volumes).next() else { return Ok(()) };
-    Err(Error::new(ErrorKind::Unsupported, format!("cannot fork `{id}`"))
-        .with_cause(format!("its branches would all write to the same `{}`", shared.display()))
-        .with_hint(
-            "take a snapshot, and give each `pinfold create --from` the mounts that it should have",
-        ))
 }

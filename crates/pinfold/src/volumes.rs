@@ -7,14 +7,20 @@ use crate::Client;
 /// What the names of the volumes behind a build's cache mounts start with. They count as caches.
 pub(crate) const CACHE_PREFIX: &str = "pinfold-cache-";
 
+/// Refuses a name under which `prune` would take the user's files for a cache.
+pub(crate) fn check_name(name: &VolumeName) -> Result<()> {
+    match name.as_str().starts_with(CACHE_PREFIX) {
+        true => Err(Error::invalid(format!(
+            "names that start with `{CACHE_PREFIX}` are for the caches of builds"
+        ))),
+        false => Ok(()),
+    }
+}
+
 impl Client {
     /// Makes an empty volume with a provider, or the default one. One that exists is no error.
     pub async fn create_volume(&self, name: &VolumeName, provider: Option<&str>) -> Result<()> {
-        if name.as_str().starts_with(CACHE_PREFIX) {
-            return Err(Error::invalid(format!(
-                "names that start with `{CACHE_PREFIX}` are for the caches of builds"
-            )));
-        }
+        check_name(name)?;
         let backend = self.backend(provider)?;
         self.registry.require(&backend, [Feature::Volume])?;
         let none = || Error::new(ErrorKind::Unsupported, "this provider keeps no volumes");

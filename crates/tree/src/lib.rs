@@ -19,7 +19,7 @@ use pinfold_core::{Error, ErrorKind, Result};
 
 pub use archive::{ArchiveWriter, read_archive};
 pub use extract::Extractor;
-pub use room::{Room, default_reserve};
+pub use room::{Room, default_reserve, inode_room};
 pub use staged::Staged;
 pub use walk::walk;
 

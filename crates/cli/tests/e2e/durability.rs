@@ -199,3 +199,42 @@ fn a_full_disk_gives_a_clear_error_and_loses_nothing() {
         Running::start(bed.command("unshare").args(["--mount", "sh", "-ec", script])).wait();
     assert_eq!(ended.ok(), "1\n1\nkept\n12582912 /noise");
 }
+
+#[test]
+fn an_image_of_empty_files_leaves_the_host_its_inodes() {
+    if !rustix::process::geteuid().is_root() {
+        return skip("only root can make a small disk");
+    }
+    let bed = Bed::new();
+    let empty: Vec<_> = (0..2500).map(|it| crate::fixture::file(&it.to_string(), "")).collect();
+    let image = Fixture::empty().layer(pinfold_image::oci::LAYER_GZIP, tar(&empty));
+    bed.write("image.tar", tar(&oci_layout(&[("", &image)])));
+    let script = "truncate -s 256M disk; /usr/sbin/mkfs.ext4 -qN 2700 disk; mkdir small; mount -o loop disk small
+        PINFOLD_HOME=$PWD/small/home pinfold image load image.tar";
+    let ended =
+        Running::start(bed.command("unshare").args(["--mount", "sh", "-ec", script])).wait();
+    ended.fails_with("inodes are free");
+}
+
+#[test]
+fn a_fork_that_was_cut_short_cannot_be_applied() {
+    let bed = Bed::new();
+    let script = "mkdir project; pinfold create --name box --mount project:/w:cow >/dev/null
+        pinfold exec box -- touch /w/new; pinfold fork box";
+    let fork = bed.script(script).ok();
+    assert!(bed.ok(&format!("diff {fork}")).contains("/w/new"));
+    // The last thing that a fork writes.
+    fs::remove_file(bed.path("../home/store/forks").join(&fork)).unwrap();
+    for action in ["apply", "diff", "fork"] {
+        bed.call(&format!("{action} {fork}")).fails_with("did not finish");
+    }
+}
+
+#[test]
+fn a_large_fork_fits_a_small_allowance_of_descriptors() {
+    let bed = Bed::with_box();
+    assert_eq!(
+        bed.script("ulimit -Sn 64; pinfold fork box --count 40 | sort -u | wc -l").ok(),
+        "40"
+    );
+}

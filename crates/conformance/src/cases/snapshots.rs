@@ -17,6 +17,7 @@ pub(super) const CASES: &[Case] = cases![
     commands_wait_for_a_snapshot[Snapshot],
     snapshots_of_snapshots_keep_everything_and_stay_shallow[Snapshot],
     a_snapshot_of_a_directory_needs_it_no_more[Snapshot, Rootfs],
+    a_snapshot_keeps_what_a_mount_covers_and_no_mount_point[Snapshot, Rootfs, MountRo],
     a_snapshot_reads_a_disk_of_fixed_size[Snapshot, DiskLimit, Stop],
     a_name_that_a_layer_cannot_hold_is_refused[Snapshot],
     a_snapshot_outlives_the_reuse_of_its_name[Snapshot],
@@ -167,6 +168,22 @@ async fn a_snapshot_of_a_directory_needs_it_no_more(bed: &Bed) -> Checked {
     same(copy.list("/dir").await?.len(), 2)?;
     same([copy.read("/dir/kept").await?, copy.read("/dir/added").await?], [b"old", b"new"])?;
     refused(copy.stat("/usr").await, ErrorKind::NotFound).map(drop)
+}
+
+async fn a_snapshot_keeps_what_a_mount_covers_and_no_mount_point(bed: &Bed) -> Checked {
+    bed.file("root/covered/file", "below", 0o644)?;
+    std::os::unix::fs::symlink("covered", bed.path("root/link"))?;
+    let spec = bed.spec().rootfs(bed.path("root"));
+    let covering = spec.clone().mount(bed.dir("dir")?, "/covered", MountMode::ReadOnly);
+    let linked = spec.mount(bed.file("tool", "", 0o755)?, "/link/tool", MountMode::ReadOnly);
+    for (word, spec) in [("covering", covering), ("linked", linked)] {
+        let copy = restored(bed, &bed.create(spec).await?, word).await?;
+        same(
+            (copy.list("/covered").await?.len(), copy.read("/covered/file").await?),
+            (1, b"below".to_vec()),
+        )?;
+    }
+    Ok(())
 }
 
 async fn a_snapshot_reads_a_disk_of_fixed_size(bed: &Bed) -> Checked {

@@ -101,6 +101,11 @@ async fn a_read_only_volume_is_really_so(bed: &Bed) -> Checked {
 }
 
 async fn a_volume_in_use_cannot_be_removed(bed: &Bed) -> Checked {
+    // `prune` would take this one.
+    refused(
+        bed.create(bed.spec().volume("pinfold-cache-a".parse()?, "/a")).await,
+        ErrorKind::InvalidInput,
+    )?;
     let sandbox = bed.create(with_volume(bed)?.detached()).await?;
     sandbox.write("/data/file", "kept").await?;
     refused(bed.client().remove_volume(&name(bed)?).await, ErrorKind::Conflict)?;

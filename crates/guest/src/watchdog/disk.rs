@@ -15,8 +15,6 @@ use crate::{procs, sweep};
 
 /// How much of a reserve may go before anything is killed.
 const ALLOWANCE: u64 = 4 * MIB;
-/// What an inode counts for, so that one measure covers both ways to fill a disk.
-const INODE_BYTES: u64 = 64 << 10;
 /// A refused allocation up to this size may be tried as plain writes, which the watchdog can stop.
 const SMALL_ALLOCATION: u64 = 64 * MIB;
 
@@ -31,10 +29,7 @@ pub struct GuardedDisk {
 impl GuardedDisk {
     fn free(&self) -> u64 {
         let Ok(disk) = rustix::fs::fstatvfs(&self.file) else { return u64::MAX };
-        // Some filesystems make inodes on demand and report none.
-        let inodes =
-            if disk.f_files == 0 { u64::MAX } else { disk.f_favail.saturating_mul(INODE_BYTES) };
-        disk.f_bavail.saturating_mul(disk.f_frsize).min(inodes)
+        disk.f_bavail.saturating_mul(disk.f_frsize).min(pinfold_tree::inode_room(&disk))
     }
 }
 

@@ -97,8 +97,8 @@ impl Unpacker {
         Ok(())
     }
 
-    fn count(&mut self, kind: &Kind) -> io::Result<()> {
-        let bytes = self.extent.add(kind)?;
+    fn count(&mut self, member: &Member) -> io::Result<()> {
+        let bytes = self.extent.add(member)?;
         // A sandbox has its own guard.
         self.live.map_or_else(|| self.room.take(&self.root, bytes), |_| Ok(()))
     }
@@ -131,8 +131,9 @@ impl Unpacker {
         if Found::at(parent.as_fd(), name)?.is_some_and(|found| !found.is_whiteout()) {
             return Err(Errno::NOTDIR.into());
         }
-        self.count(&Kind::Directory)?;
-        self.directory(parent.as_fd(), name, &Member::new(path, Kind::Directory, 0o755))?;
+        let implied = Member::new(path, Kind::Directory, 0o755);
+        self.count(&implied)?;
+        self.directory(parent.as_fd(), name, &implied)?;
         if self.live.is_none() {
             self.loose.imply(path)?;
         }
@@ -156,7 +157,7 @@ impl Unpacker {
 
     /// Adds one member, whose paths are confined.
     pub(crate) fn add(&mut self, member: &Member, content: &mut impl BufRead) -> io::Result<()> {
-        self.count(&member.kind)?;
+        self.count(member)?;
         // The root's own attributes are the sandbox's business.
         let (Some(parent), Some(name)) = (member.path.parent(), member.path.file_name()) else {
             return Ok(());
@@ -175,10 +176,7 @@ impl Unpacker {
                 self.directory(dir, name, member)
             }
             Kind::File(size) => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mode = Mode::from_raw_mode(member.mode & 0o777);
-                let mut file =
-                    File::from(self.replace(dir, name, || fs::openat(dir, name, flags, mode))?);
+                let mut file = self.file(dir, name, member)?;
                 transfer(content, &mut file, *size)?;
                 set_attributes(file.as_fd(), member)
             }
@@ -212,6 +210,18 @@ impl Unpacker {
             made => return Ok(made?),
         }
         Ok(make()?)
+    }
+
+    fn file(&self, dir: BorrowedFd<'_>, name: &OsStr, member: &Member) -> io::Result<File> {
+        let mode = Mode::from_raw_mode(member.mode & 0o777);
+        let open = |flags| fs::openat(dir, name, OFlags::WRONLY | OFlags::CLOEXEC | flags, mode);
+        // In place, so that overlayfs records it as an edit of the file below, as it did at first.
+        let is_edit = self.live == Some(Import::Layer)
+            && Found::at(dir, name)?.is_some_and(|old| old.kind().is_file());
+        Ok(File::from(match is_edit {
+            true => open(OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::NONBLOCK)?,
+            false => self.replace(dir, name, || open(OFlags::CREATE | OFlags::EXCL))?,
+        }))
     }
 
     fn directory(&self, dir: BorrowedFd<'_>, name: &OsStr, member: &Member) -> io::Result<()> {

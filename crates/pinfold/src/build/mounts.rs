@@ -114,7 +114,7 @@ impl<'a> Mounts<'a> {
 
     pub(super) async fn create(&mut self) -> Result<&Sandbox> {
         self.make_mount_points().await?;
-        Ok(self.sandbox.insert(self.builder.client.create(self.spec.clone()).await?))
+        Ok(self.sandbox.insert(self.builder.client.create_internal(self.spec.clone()).await?))
     }
 
     /// Ends the sandbox, and then lets go of the rest.
@@ -177,7 +177,7 @@ impl<'a> Mounts<'a> {
         if !self.fillers.contains_key(name) {
             let empty = self.builder.base_image("scratch").await?;
             let spec = self.builder.spec(empty.id()).volume(name.clone(), clean(FILLING));
-            let sandbox = self.builder.client.create(spec).await?;
+            let sandbox = self.builder.client.create_internal(spec).await?;
             self.fillers.insert(name.clone(), Arc::new(Inside::new(sandbox)));
         }
         Ok(self.fillers[name].clone())

@@ -11,8 +11,9 @@ use super::cows::Cows;
 use super::ledger::Ledger;
 use super::plan::Plan;
 use super::{Spool, absolute, judge, write};
+use crate::Sandbox;
 use crate::bridge::blocking;
-use crate::{Client, Sandbox};
+use crate::sandbox::Shared;
 
 /// How many conflicts an error names.
 const MAX_NAMED: usize = 20;
@@ -78,7 +79,7 @@ impl fmt::Display for Conflict {
         f.pad(match self {
             Self::Changed => "changed or made on the host",
             Self::Deleted => "deleted on the host",
-            Self::Moved => "its directory was moved, or given other attributes, on the host",
+            Self::Moved => "its directory may have been moved into place on the host",
         })
     }
 }
@@ -126,7 +127,7 @@ impl Sandbox {
     /// configuration are left out. It can be repeated, after more work or after an interruption.
     pub async fn apply(&self, path: impl AsRef<Path>, how: Apply) -> Result<Applied> {
         let (path, info) = (absolute(path.as_ref())?, self.describe_for_diff().await?);
-        let (client, cows) = (self.shared.client.clone(), Cows::of(&info.spec));
+        let (shared, cows) = (self.shared.clone(), Cows::of(&info.spec));
         let mounts = cows.reaching(&path);
         if mounts.is_empty() {
             let message = format!("`{}` has no `cow` mount at `{}`", name(&info), path.display());
@@ -134,7 +135,7 @@ impl Sandbox {
                 "`pinfold inspect` lists its mounts, and `pinfold cp` copies any file out",
             ));
         }
-        let mut plan = Plan::new(cows, path, Spool::new(&client)?);
+        let mut plan = Plan::new(cows, path, Spool::new(&shared.client)?);
         let still = self.shared.backend.provider.hold_still(self.id()).await?;
         for mount in mounts {
             // All of the mount, since a change needs the directories above it.
@@ -142,14 +143,15 @@ impl Sandbox {
             plan = blocking(move || plan.read(&mount, events).map(|()| plan)).await?;
         }
         still.release().await?;
-        blocking(move || carry_out(&client, &info, plan, how)).await
+        blocking(move || carry_out(&shared, &info, plan, how)).await
     }
 }
 
-fn carry_out(client: &Client, info: &SandboxInfo, mut plan: Plan, how: Apply) -> Result<Applied> {
+fn carry_out(sandbox: &Shared, info: &SandboxInfo, mut plan: Plan, how: Apply) -> Result<Applied> {
+    let client = &sandbox.client;
     // Another sandbox may be on its way to the same files.
     let _turn = client.notes().lock()?;
-    let mut ledger = Ledger::read(client, info)?;
+    let mut ledger = Ledger::of(sandbox, info)?;
     judge::all(&mut plan, &ledger, client.home(), how.force)?;
     let applied = plan.report();
     if !how.force && applied.changes.iter().any(|change| change.forced.is_some()) {

@@ -124,8 +124,12 @@ impl Judge<'_> {
         };
         // A name cannot arrive in a directory without moving that directory's ctime.
         let may_be_new = outer.is_some_and(|outer| self.is_late(outer));
-        step.moved = parent.is_some_and(|parent| parent.moved)
-            || may_be_new && step.found.is_some_and(|found| self.looks_moved(found, entry));
+        let stranger =
+            step.found.filter(|found| may_be_new && self.is_stranger(&step.guest, *found, entry));
+        // A rename moves a directory's ctime alone, and a change to its names moves its mtime too.
+        let looks_moved = stranger.is_some_and(|dir| dir.changed != dir.stamp.modified);
+        step.moved = looks_moved || parent.is_some_and(|parent| parent.moved);
+        step.in_doubt = stranger.is_some() || parent.is_some_and(|parent| parent.in_doubt);
 
         step.stirred = match step.found.filter(|found| found.kind == FileKind::Directory) {
             Some(dir) => self.is_late(dir) && entry.and_then(|it| it.changed) != Some(dir.changed),
@@ -150,15 +154,15 @@ impl Judge<'_> {
         Ok(())
     }
 
-    /// A rename moves a directory's ctime alone, and a change to its names moves its mtime too.
-    fn looks_moved(&self, found: Found, entry: Option<&Entry>) -> bool {
+    /// Whether it is a directory that has changed, and that we do not know to belong at `guest`.
+    fn is_stranger(&self, guest: &Path, found: Found, entry: Option<&Entry>) -> bool {
         let is_known = entry.is_some_and(|entry| {
             entry.inode == Some(found.stamp.inode) || entry.made && !entry.pending.is_empty()
         });
         found.kind == FileKind::Directory
             && self.is_late(found)
-            && found.changed != found.stamp.modified
             && !is_known
+            && self.ledger.census.get(guest) != Some(&found.stamp.inode)
     }
 
     /// Tells whose difference it is.
@@ -188,7 +192,10 @@ impl Judge<'_> {
             None if step.edited && step.stirred => Conflict::Deleted,
             None => return Fate::Write,
             Some(found) if applied.is_none() && self.is_untouched(step, found, may_be_new) => {
-                return Fate::Write;
+                match step.in_doubt {
+                    true => Conflict::Moved,
+                    false => return Fate::Write,
+                }
             }
             Some(_) => Conflict::Changed,
         };

@@ -8,8 +8,10 @@ use std::path::{Path, PathBuf};
 use pinfold_core::{Context, Digest, Error, ErrorKind, Result, SandboxId, SandboxInfo};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::census::Census;
 use super::host::Stamp;
 use crate::Client;
+use crate::sandbox::Shared;
 
 const FORMAT: u32 = 1;
 
@@ -73,9 +75,20 @@ pub(super) struct Ledger {
     pub(super) entries: BTreeMap<PathBuf, Entry>,
     /// Files whose ctime we moved, by replacing or deleting another of their names.
     pub(super) unlinked: BTreeSet<Stamp>,
+    #[serde(default, serialize_with = "write_paths", deserialize_with = "read_paths")]
+    pub(super) census: Census,
 }
 
 impl Ledger {
+    /// What is stored, with the census of a handle that has one.
+    pub(super) fn of(sandbox: &Shared, info: &SandboxInfo) -> Result<Self> {
+        let mut ledger = Self::read(&sandbox.client, info)?;
+        if ledger.census.is_empty() {
+            ledger.census = sandbox.census.clone();
+        }
+        Ok(ledger)
+    }
+
     pub(super) fn read(client: &Client, info: &SandboxInfo) -> Result<Self> {
         #[derive(Deserialize)]
         struct Head {
@@ -89,12 +102,16 @@ impl Ledger {
         }
         // Without it, what was applied looks like the user's own work, which is safe.
         let ledger = serde_json::from_slice(&note).ok().filter(|it: &Self| it.since == since);
-        let (entries, unlinked) = Default::default();
-        Ok(ledger.unwrap_or(Self { format: FORMAT, since, entries, unlinked }))
+        let (entries, unlinked, census) = Default::default();
+        Ok(ledger.unwrap_or(Self { format: FORMAT, since, entries, unlinked, census }))
     }
 
     pub(super) fn write(&self, client: &Client, id: &SandboxId) -> Result<()> {
-        client.notes().write(id, &serde_json::to_vec(self).context("cannot record the apply")?)
+        client.notes().write(id, &self.encode()?)
+    }
+
+    pub(super) fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).context("cannot record the apply")
     }
 
     /// The paths that an apply may have put in a directory that it made.
@@ -108,7 +125,7 @@ impl Ledger {
 
 /// Writes each byte of a path as one character, since it need not be UTF-8.
 fn write_paths<S: Serializer>(
-    entries: &BTreeMap<PathBuf, Entry>,
+    entries: &BTreeMap<PathBuf, impl Serialize>,
     to: S,
 ) -> Result<S::Ok, S::Error> {
     let text = |path: &Path| -> String {
@@ -117,8 +134,10 @@ fn write_paths<S: Serializer>(
     to.collect_map(entries.iter().map(|(path, entry)| (text(path), entry)))
 }
 
-fn read_paths<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<PathBuf, Entry>, D::Error> {
+fn read_paths<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<BTreeMap<PathBuf, T>, D::Error> {
     let path = |text: String| OsString::from_vec(text.chars().map(|c| c as u8).collect()).into();
-    let entries = BTreeMap::<String, Entry>::deserialize(from)?;
+    let entries = BTreeMap::<String, T>::deserialize(from)?;
     Ok(entries.into_iter().map(|(text, entry)| (path(text), entry)).collect())
 }

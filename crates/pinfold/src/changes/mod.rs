@@ -1,6 +1,7 @@
 //! What a sandbox has changed: as a list, as a patch, and brought back to the host.
 
 mod apply;
+pub(crate) mod census;
 mod cows;
 mod events;
 mod git;
@@ -24,6 +25,7 @@ use pinfold_core::{
 use pinfold_tree::Room;
 
 use self::events::{Allowance, Events};
+use self::ledger::Ledger;
 use crate::bridge::{blocking, produce};
 use crate::{Client, Sandbox};
 
@@ -67,7 +69,26 @@ impl Sandbox {
 
     async fn describe_for_diff(&self) -> Result<SandboxInfo> {
         self.shared.require([Feature::Diff])?;
-        self.inspect().await
+        let info = self.inspect().await?;
+        self.shared.client.check_whole(&info).map(|()| info)
+    }
+
+    /// Stores its census, for the processes that will find it later.
+    pub(crate) async fn store_census(&self) -> Result<()> {
+        if self.shared.census.is_empty() {
+            return Ok(());
+        }
+        let (shared, info) = (self.shared.clone(), self.inspect().await?);
+        blocking(move || {
+            let _turn = shared.client.notes().lock()?;
+            Ledger::of(&shared, &info)?.write(&shared.client, &info.id)
+        })
+        .await
+    }
+
+    /// The note that a fork of it starts with.
+    pub(crate) fn note_for_forks(&self, info: &SandboxInfo) -> Result<Vec<u8>> {
+        Ledger::of(&self.shared, info)?.encode()
     }
 
     /// Has `work` read the changes under `path` on a thread, while the sandbox keeps still.

@@ -59,6 +59,8 @@ pub(super) struct Step {
     pub(super) fate: Fate,
     /// Whether it is, or is in, a directory that the user moved into place.
     pub(super) moved: bool,
+    /// Whether that cannot be ruled out, so that an old file here may be one the sandbox never saw.
+    pub(super) in_doubt: bool,
     /// Whether the user may have changed the names in this directory, or the nearest that exists.
     pub(super) stirred: bool,
     /// Whether a name in this directory is written or removed.
@@ -78,6 +80,7 @@ impl Step {
             found: None,
             fate: Fate::Idle,
             moved: false,
+            in_doubt: false,
             stirred: false,
             entered: false,
         }

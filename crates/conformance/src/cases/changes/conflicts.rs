@@ -10,6 +10,8 @@ pub(in crate::cases) const CASES: &[Case] = cases![
     a_conflict_refuses_the_whole_apply[Diff, MountCow],
     separate_work_is_no_conflict[Diff, MountCow],
     a_rename_is_no_conflict[Diff, MountCow],
+    work_in_the_same_directories_is_no_conflict[Diff, MountCow, Detach, Stop],
+    a_fork_has_its_parents_conflicts[Diff, MountCow, Snapshot],
     later_edits_outlast_another_apply[Diff, MountCow],
 ];
 
@@ -27,6 +29,8 @@ async fn a_conflict_refuses_the_whole_apply(bed: &Bed) -> Checked {
         ("rm -r d", "mkdir d/mine", "d/mine"),
         ("rm -r d; touch d", "echo 2 >d/f", "d/f"),
         ("echo 1 >d/f", "rm -r d; mv ../spare d", "d/f"),
+        ("echo 1 >d/f", "rm -r d; mv ../spare d; touch d/x; rm d/x", "d/f"),
+        ("rm -r d", "mv ../spare d/; touch d/spare/x; rm d/spare/x", "d/spare/f"),
         ("echo 1 >>d/f", "rm -r d", "d/f"),
     ] {
         let project = Project::new(bed, files).await?;
@@ -98,4 +102,25 @@ async fn later_edits_outlast_another_apply(bed: &Bed) -> Checked {
         project.sandbox.sh(undo).await?;
     }
     Ok(())
+}
+
+async fn work_in_the_same_directories_is_no_conflict(bed: &Bed) -> Checked {
+    for spec in [bed.spec().detached(), bed.spec().keep_changes(true)] {
+        let project = Project::with(bed, "rm -rf *; mkdir -p a/b; echo 0 >a/b/its", spec).await?;
+        project.sandbox.sh("echo 1 >a/b/its").await?;
+        project.host("touch mine a/mine a/b/mine; chmod 750 a")?;
+        // As a later process finds it.
+        let found = bed.client().get(project.sandbox.id().as_str()).await?;
+        project.sandbox.release().await?;
+        same(changed(&found.apply("/w/a/b", Default::default()).await?), "M a/b/its")?;
+    }
+    Ok(())
+}
+
+async fn a_fork_has_its_parents_conflicts(bed: &Bed) -> Checked {
+    let project = Project::new(bed, "echo 0 >f").await?;
+    project.sandbox.sh("echo 1 >>f").await?;
+    let fork = project.sandbox.fork(1).await?.remove(0);
+    project.host("rm f")?;
+    refused(fork.apply("/", Default::default()).await, ErrorKind::Conflict).map(drop)
 }

@@ -59,9 +59,11 @@ pub(super) fn diff(
     let holder = plan.mounts.iter().rposition(|mount| under.starts_with(&mount.guest));
     overlays.retain(|overlay| *overlay == holder || top(plan, *overlay).starts_with(under));
     let (views, _locks) = open(subject, &overlays, None, host)?;
-    let mut parts = overlays.into_iter().zip(views);
-    parts.try_for_each(|(overlay, view)| {
-        pinfold_layer::diff(&view, top(plan, overlay), under, contents, output)
+    overlays.into_iter().zip(views).try_for_each(|(overlay, mut view)| {
+        let top = top(plan, overlay);
+        view.skip
+            .extend(plan.mounts.iter().flat_map(|it| it.guest.strip_prefix(top)).map(Into::into));
+        pinfold_layer::diff(&view, top, under, contents, output)
     })
 }
 
@@ -137,12 +139,11 @@ fn open(
     Ok((views, scaffold))
 }
 
-/// The paths in an overlay that the sandbox sees something else at.
+/// The paths in an overlay that are pinfold's own.
 fn covered(plan: &Plan, overlay: Option<usize>) -> Vec<PathBuf> {
-    let mounts = plan.mounts.iter().filter_map(|it| it.guest.strip_prefix(top(plan, overlay)).ok());
     let state = plan.site.state().filter_map(|dir| dir.strip_prefix(source(plan, overlay)?).ok());
     let runtime = RUNTIME_PATHS.into_iter().filter(|_| overlay.is_none()).map(Path::new);
-    mounts.chain(state).chain(runtime).map(Into::into).collect()
+    state.chain(runtime).map(Into::into).collect()
 }
 
 /// The directory that holds the writable layers.

@@ -153,11 +153,17 @@ pub(super) fn mount_point(
                     "it is missing, and lies inside another mount",
                 ));
             }
-            match is_dir || names.peek().is_some() {
-                true => fs::mkdirat(&place, name.as_os_str(), Mode::from_raw_mode(0o755))?,
-                false => {
-                    fs::mknodat(&place, name.as_os_str(), fs::FileType::RegularFile, Mode::RUSR, 0)?
-                }
+            let (name, is_last) = (name.as_os_str(), names.peek().is_none());
+            match is_dir || !is_last {
+                true => fs::mkdirat(&place, name, Mode::from_raw_mode(0o755))?,
+                false => fs::mknodat(&place, name, fs::FileType::RegularFile, Mode::RUSR, 0)?,
+            }
+            if is_last {
+                let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                let made = fs::openat(&place, name, flags, Mode::empty())?;
+                // Unmarked, it merely shows in a snapshot.
+                let _ =
+                    fs::fsetxattr(made, pinfold_layer::MOUNT_POINT, b"y", fs::XattrFlags::empty());
             }
         }
         place = resolve(root, &walked)?;

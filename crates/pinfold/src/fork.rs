@@ -1,0 +1,119 @@
+//! Branching a sandbox into new ones.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use futures_util::{StreamExt, stream};
+use pinfold_core::{
+    Context, Error, ErrorKind, Feature, Import, Lifetime, MountMode, Result, Root, SandboxId,
+    SandboxInfo, Spec,
+};
+use pinfold_image::Blob;
+
+use crate::bridge::{blocking, produce};
+use crate::changes::census::Census;
+use crate::{Client, Sandbox};
+
+const MAX_FORKS: usize = 1000;
+const AT_ONCE: usize = 8;
+
+/// What every branch starts from.
+struct Stock {
+    spec: Spec,
+    /// The changes to each `cow` mount.
+    cows: Vec<(PathBuf, Blob)>,
+    note: Vec<u8>,
+}
+
+impl Sandbox {
+    /// Makes `count` new sandboxes with its spec and its files as they are now, its changes to
+    /// `cow` mounts included. They start with no processes and no name, and are tied only if this
+    /// handle owns it. After an error, none is left.
+    pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
+        let (client, backend) = (&self.shared.client, &self.shared.backend);
+        self.shared.require([Feature::Snapshot])?;
+        let info = self.inspect().await?;
+        client.check_whole(&info)?;
+        check_forkable(self.id(), &info.spec, count)?;
+        // First, since a note that is newer than the files would take them for deleted.
+        let note = self.note_for_forks(&info)?;
+        let (image, cows) = self.capture(&info.spec, true).await?;
+        let mut spec = info.spec;
+        spec.name = None;
+        spec.root = Root::Snapshot(image.id().to_string());
+        spec.lifetime = if self.is_owned() { Lifetime::Tied } else { Lifetime::Detached };
+        spec.origin.image = Some(image.id().clone());
+        spec.origin.forked_from_ms.get_or_insert(info.created_ms);
+        client.registry.admit(backend, &spec)?;
+        if let Some(cache) = backend.provider.layer_cache() {
+            cache.unpack(image.id()).await?;
+        }
+
+        let stock = Stock { spec, cows, note };
+        let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
+        let attempts: Vec<_> = ids.iter().map(|id| self.branch(id, &stock)).collect();
+        let children: Vec<_> = stream::iter(attempts).buffered(AT_ONCE).collect().await;
+        let children: Result<Vec<_>> = children.into_iter().collect();
+        for id in ids.iter().filter(|_| children.is_err()) {
+            let _ = backend.provider.destroy(id).await;
+            client.notes().remove(id);
+            client.forks().remove(id);
+        }
+        let _ = client.evict().await;
+        children
+    }
+
+    async fn branch(&self, id: &SandboxId, Stock { spec, cows, note }: &Stock) -> Result<Sandbox> {
+        let (client, backend) = (self.shared.client.clone(), self.shared.backend.clone());
+        let created = backend.provider.create(id, spec).await?;
+        for (guest, layer) in cows {
+            let path = client.store.blob_path(layer.digest());
+            let archive = produce(move |output| {
+                let copied = File::open(path).and_then(|mut it| io::copy(&mut it, output));
+                copied.and_then(|_| output.flush()).context("cannot read a stored layer")
+            });
+            created.connection.import(guest, archive.await?, Import::Layer).await?;
+        }
+        let (notes, forks, own) = (client.notes(), client.forks(), id.clone());
+        let note = (!cows.is_empty()).then(|| note.clone());
+        blocking(move || {
+            note.iter().try_for_each(|note| notes.write(&own, note))?;
+            forks.write(&own, &[])
+        })
+        .await?;
+        // A thousand idle connections would use up the caller's descriptors.
+        let created = created.lease.is_some().then_some(created);
+        Ok(Sandbox::new(client, backend, id.clone(), created, Census::new()))
+    }
+}
+
+impl Client {
+    /// Refuses a fork that was cut short, whose `cow` mounts may hold half of its parent's changes.
+    pub(crate) fn check_whole(&self, SandboxInfo { id, spec, .. }: &SandboxInfo) -> Result<()> {
+        let has_cow = spec.mounts.iter().any(|mount| mount.mode == MountMode::CopyOnWrite);
+        if has_cow && spec.origin.forked_from_ms.is_some() && !self.forks().has(id) {
+            let message = format!("the fork that made `{id}` did not finish");
+            return Err(Error::new(ErrorKind::WrongState, message)
+                .with_hint(format!("`pinfold rm {id}`, and fork again")));
+        }
+        Ok(())
+    }
+}
+
+fn check_forkable(id: &SandboxId, spec: &Spec, count: usize) -> Result<()> {
+    if !(1..=MAX_FORKS).contains(&count) {
+        return Err(Error::invalid(format!(
+            "a fork makes 1 to {MAX_FORKS} sandboxes, not {count}"
+        )));
+    }
+    let mounts =
+        spec.mounts.iter().filter(|it| it.mode == MountMode::ReadWrite).map(|it| &it.guest);
+    let volumes = spec.volumes.iter().filter(|it| !it.read_only).map(|it| &it.guest);
+    let Some(shared) = mounts.chain(volumes).next() else { return Ok(()) };
+    Err(Error::new(ErrorKind::Unsupported, format!("cannot fork `{id}`"))
+        .with_cause(format!("its branches would all write to the same `{}`", shared.display()))
+        .with_hint(
+            "take a snapshot, and give each `pinfold create --from` the mounts that it should have",
+        ))
+}
