@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueHint};
 use pinfold::units::format_size;
-use pinfold::{Context, Error, ErrorKind, ImageInfo, Images, Result};
+use pinfold::{Context, Error, ErrorKind, ImageInfo, Images, Mirror, Result};
 
 use crate::args::Format;
 use crate::manage::age;
@@ -104,7 +104,8 @@ pub(crate) async fn perform(action: ImageAction) -> Result<u8> {
     };
     let images = client?.images();
     match action {
-        ImageAction::Pull { name, format, .. } => {
+        ImageAction::Pull { name, format, mirror, .. } => {
+            mirror.iter().try_for_each(|text| text.parse::<Mirror>()?.check_serves(&name))?;
             let info = images.pull(&name).await?;
             warn_if_tied(&info);
             show(format, &info, [info.id.to_string()])?;

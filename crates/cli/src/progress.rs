@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use pinfold::text::Printable;
 use pinfold::units::format_size;
-use pinfold::{Direction, Progress, TransferInfo};
+use pinfold::{Direction, Progress, Source, TransferInfo};
 
 use crate::{print, terminal};
 
@@ -63,6 +63,15 @@ pub(crate) fn show(transfer: &TransferInfo, progress: Progress<'_>) {
         Progress::Setback { error, remedy } => {
             write(erase);
             print::note(&format!("{error:#}; {remedy}"));
+        }
+        Progress::Replaced { id, source } => {
+            let id = id.short();
+            let old = match source {
+                Source::Snapshot => format!("a snapshot, which stays as {id}"),
+                _ => format!("the {} image {id}", source.name()),
+            };
+            write(erase);
+            print::note(&format!("the pull took the name `{subject}` from {old}"));
         }
         Progress::Unpacking if shown.is_terminal => draw(&format!("unpacking {subject}"), ""),
         Progress::Ended => {

@@ -1,15 +1,19 @@
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::PathBuf;
 
-use pinfold_core::{Context, Digest, Error, Result};
+use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
 
 use crate::index::check_depth;
 use crate::oci::{self, Config, Descriptor, Manifest};
+use crate::store::Fact;
 use crate::{Blob, Store, Verified, decompress, digest_of};
 
 /// The most layers that an image may have. Docker stops at 125.
 pub const MAX_LAYERS: usize = 128;
+
+/// More than the archive of any layer that can be unpacked.
+const MAX_ARCHIVE: u64 = 128 << 30;
 
 /// An image in the store. While this exists, nothing of it is pruned.
 #[derive(Debug)]
@@ -33,6 +37,7 @@ pub struct Layer {
     pub chain_id: Digest,
     /// Its blob's file.
     pub path: PathBuf,
+    store: Store,
 }
 
 /// The chain id of each layer, from the bottom.
@@ -44,7 +49,7 @@ pub(crate) fn chain_ids(diff_ids: &[Digest]) -> impl Iterator<Item = Digest> {
 }
 
 impl Image {
-    /// The label of an image that holds only changes to the `host` image.
+    /// The label that is `true` on an image that holds only changes to the `host` image.
     pub const ON_HOST: &str = "pinfold.on-host";
 
     /// Reads and checks the image whose manifest is `blob`. Its layers need not be there yet.
@@ -83,7 +88,13 @@ impl Image {
 
     /// Whether it holds only changes to the `host` image, and so is tied to the machine that made it.
     pub fn is_on_host(&self) -> bool {
-        self.config.config.labels.contains_key(Self::ON_HOST)
+        self.config.config.labels.get(Self::ON_HOST).is_some_and(|value| value == "true")
+    }
+
+    /// Fails unless each blob holds what its diff id promises. Unpacked copies go by diff id, so
+    /// without this an image could run one content and ship another. A pair is read only once.
+    pub fn verify(&self) -> Result<()> {
+        self.layers().iter().try_for_each(Layer::verify)
     }
 
     /// Its layers, from the bottom.
@@ -95,6 +106,7 @@ impl Image {
             blob: blob.clone(),
             diff_id: diff_id.clone(),
             chain_id,
+            store: self.store.clone(),
         };
         layers.map(layer).collect()
     }
@@ -111,6 +123,35 @@ impl Layer {
         let archive = File::open(&self.path).and_then(decompress);
         let archive =
             archive.with_context(|| format!("cannot read the layer `{}`", self.blob.digest))?;
-        Ok(Verified::new(archive, self.diff_id.clone()))
+        Ok(Archive { input: Verified::new(archive, self.diff_id.clone()), layer: self.clone() })
+    }
+
+    fn verify(&self) -> Result<()> {
+        if self.is_plain() || self.store.knows(&self.blob.digest, Fact::UnpacksTo(&self.diff_id)) {
+            return Ok(());
+        }
+        let failure = || format!("cannot read the layer `{}`", self.blob.digest);
+        let mut archive = self.open()?.take(MAX_ARCHIVE);
+        match io::copy(&mut archive, &mut io::sink()).with_context(failure)? {
+            MAX_ARCHIVE => Err(Error::new(ErrorKind::LimitReached, failure())
+                .with_cause("it is too large to unpack")),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A layer's archive. Whoever reads it to its end has verified the layer for everyone.
+struct Archive<R> {
+    input: Verified<R>,
+    layer: Layer,
+}
+
+impl<R: Read> Read for Archive<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (len, layer) = (self.input.read(buffer)?, &self.layer);
+        if len == 0 && !buffer.is_empty() {
+            layer.store.learn(&layer.blob.digest, Fact::UnpacksTo(&layer.diff_id));
+        }
+        Ok(len)
     }
 }

@@ -13,7 +13,7 @@ mod transfer;
 
 pub use content::{Hasher, Verified, decompress, digest_of};
 pub use image::{Image, Layer, MAX_LAYERS};
-pub use reference::Reference;
+pub use reference::{Reference, id_digits};
 pub use registry::{Mirror, Registries, RegistryHost};
 pub use store::{Blob, Draft, Entry, Fetch, Inventory, Source, Store, Stored};
 pub use transfer::{Progress, Transfer};

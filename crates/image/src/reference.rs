@@ -6,6 +6,8 @@ use pinfold_core::{Digest, Error, Result};
 pub(crate) const HUB: &str = "docker.io";
 const MAX_NAME: usize = 255;
 const MAX_TAG: usize = 128;
+/// The fewest digits that can stand for an image's id.
+const MIN_ID: usize = 12;
 
 /// An image's name, `[REGISTRY/]REPOSITORY[:TAG][@DIGEST]`, with Docker's defaults filled in.
 ///
@@ -29,6 +31,16 @@ impl Reference {
         &self.repository
     }
 
+    /// Whether its registry is Docker Hub.
+    pub fn is_on_hub(&self) -> bool {
+        self.registry == HUB
+    }
+
+    /// The one word that names its repository, as `debian` does, if one is enough.
+    pub fn single_word(&self) -> Option<&str> {
+        self.repository.strip_prefix("library/").filter(|it| self.is_on_hub() && !it.contains('/'))
+    }
+
     /// Its tag, or its digest.
     pub fn version(&self) -> &str {
         &self.version[1..]
@@ -38,6 +50,13 @@ impl Reference {
     pub fn digest(&self) -> Option<Digest> {
         self.version.strip_prefix('@')?.parse().ok()
     }
+}
+
+/// The digits of `text`, if it has the form of an image's id or of enough of one.
+pub fn id_digits(text: &str) -> Option<&str> {
+    let digits = text.strip_prefix("sha256:").unwrap_or(text);
+    (digits.len() >= MIN_ID && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .then_some(digits)
 }
 
 /// The one spelling of a registry's host.

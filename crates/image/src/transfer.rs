@@ -6,7 +6,9 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use pinfold_core::{Error, ErrorKind, Result};
+use pinfold_core::{Digest, Error, ErrorKind, Result};
+
+use crate::Source;
 
 /// How many blobs move at once.
 const AT_ONCE: usize = 4;
@@ -31,6 +33,13 @@ pub enum Progress<'a> {
     },
     /// It has all arrived, and is being unpacked.
     Unpacking,
+    /// A pull has taken its name from another image, which no registry gave.
+    Replaced {
+        /// That image. A snapshot stays under this id.
+        id: &'a Digest,
+        /// How it came into the store.
+        source: Source,
+    },
     /// It has succeeded, failed or been dropped. Nothing follows.
     Ended,
 }

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use pinfold_core::{Digest, Error, ErrorKind, Result};
-use pinfold_image::{Entry, Image, Reference, Source};
+use pinfold_image::{Entry, Image, Reference, Source, id_digits};
 use serde::Serialize;
 
 use crate::Client;
 use crate::bridge::blocking;
+use crate::names::{check_not_path, new_name};
 
 /// A client's images and snapshots. Wherever one is named, its id or the first 12 digits do too.
 #[derive(Clone)]
@@ -64,24 +65,17 @@ fn missing(name: &str) -> Error {
         .with_hint("`pinfold image ls` lists them")
 }
 
-/// Whether `text` is built in or looks like an id, and so is not to be looked for in a registry.
-pub(crate) fn is_local(text: &str) -> bool {
-    let is_id = text.len() >= 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_id || text.starts_with("sha256:") || matches!(text, "host" | "scratch")
+/// The refusal of an image from elsewhere that would lie over the host's files.
+pub(crate) fn wants_host(name: &str) -> Error {
+    Error::new(ErrorKind::PermissionDenied, format!("`{name}` asks to see this machine's `/usr`"))
+        .with_cause("it lies over the `host` image, and was not made here")
+        .with_hint(format!(
+            "`--from {name}` on `run` or `create` allows that; a build can start from a snapshot of such a sandbox"
+        ))
 }
 
-/// Reads a name that is about to be given to a local image.
-pub(crate) fn new_name(text: &str) -> Result<Reference> {
-    let name: Reference = text.parse()?;
-    let refuse =
-        |cause| Err(Error::invalid(format!("an image cannot be named `{text}`")).with_cause(cause));
-    match text {
-        "host" | "scratch" => refuse("that name is built in"),
-        _ if name.digest().is_some() || text.starts_with("sha256:") => {
-            refuse("a digest follows from the content")
-        }
-        _ => Ok(name),
-    }
+async fn verify(image: Arc<Image>) -> Result<()> {
+    blocking(move || image.verify()).await
 }
 
 impl Images {
@@ -113,9 +107,13 @@ impl Images {
     pub async fn tag(&self, existing: &str, name: &str) -> Result<ImageInfo> {
         let (name, image) = (new_name(name)?, self.open(existing)?);
         let entries = self.client.store.entries_for(existing)?;
-        let is_snapshot = entries.iter().any(|entry| entry.source == Source::Snapshot);
-        self.keep(image, Some(name), if is_snapshot { Source::Snapshot } else { Source::Tagged })
-            .await
+        let has = |source: &Source| {
+            entries.iter().any(|it| it.source == *source && it.image == *image.id())
+        };
+        let source = [Source::Snapshot, Source::Built].into_iter().find(has);
+        // An id can lead to an image that was fetched and never admitted.
+        verify(image.clone()).await?;
+        self.keep(image, Some(name), source.unwrap_or(Source::Tagged)).await
     }
 
     /// Removes a name, or all those of an id, and frees the layers that nothing else needs.
@@ -143,27 +141,42 @@ impl Images {
         Ok(self.client.store.find(name)?.filter(is_whole).map(Arc::new))
     }
 
-    /// Opens an image, pulling it if it is not in the store.
+    /// Opens an image, pulling it if it is not in the store. Only one that was made here may lie
+    /// over the `host` image.
     pub(crate) async fn obtain(&self, name: &str) -> Result<Arc<Image>> {
-        match self.find(name)? {
+        match self.find(name).or_else(|error| check_not_path(name).and(Err(error)))? {
+            Some(image) if image.is_on_host() && !self.is_made_here(name, &image)? => {
+                Err(wants_host(name))
+            }
             Some(image) => Ok(image),
-            None if is_local(name) => Err(missing(name)),
-            None => Ok(self.fetch(name).await?.1),
+            None if id_digits(name).is_some() => Err(missing(name)),
+            None => self.fetch(name).await,
         }
     }
 
-    /// Takes in a new image: unpacks it, which proves it sound, and only then names it.
+    fn is_made_here(&self, name: &str, image: &Image) -> Result<bool> {
+        let entries = self.client.store.entries_for(name)?;
+        Ok(entries.iter().any(|entry| entry.image == *image.id() && entry.source.is_made_here()))
+    }
+
+    /// Takes in a new image: proves it sound, and only then names it.
     pub(crate) async fn admit(
         &self,
         image: Arc<Image>,
         name: Option<Reference>,
         source: Source,
     ) -> Result<ImageInfo> {
+        self.prove(image.clone()).await?;
+        self.adopt(image, name, source).await
+    }
+
+    /// Unpacks a new image, and verifies the layers that this did not have to read.
+    pub(crate) async fn prove(&self, image: Arc<Image>) -> Result<()> {
         let backend = self.client.backend(None)?;
         if let Some(cache) = backend.provider.layer_cache() {
             cache.unpack(image.id()).await?;
         }
-        self.adopt(image, name, source).await
+        verify(image).await
     }
 
     /// Names a new image that is known to be sound.

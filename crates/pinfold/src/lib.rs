@@ -17,6 +17,7 @@ mod files;
 mod fork;
 mod hints;
 mod images;
+mod names;
 mod notes;
 mod output;
 mod pool;

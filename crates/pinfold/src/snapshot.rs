@@ -8,7 +8,7 @@ use pinfold_image::oci::{self, Config};
 use pinfold_image::{Blob, Draft, Image, MAX_LAYERS, Source};
 
 use crate::bridge::{blocking, consume};
-use crate::images::new_name;
+use crate::names::new_name;
 use crate::{ImageInfo, Sandbox};
 
 /// What an image's history says of a snapshot's layer.

@@ -6,15 +6,18 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pinfold_core::{Context, Digest, Error, Result};
+use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
 use pinfold_image::archive::{self, Loaded};
 use pinfold_image::{Image, Progress, Reference, Source, Store, Transfer};
 use pinfold_tree::{Room, Staged};
 use rustix::fs::Mode;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::bridge::blocking;
-use crate::images::{is_local, new_name};
+use crate::images::wants_host;
+use crate::names::{new_name, remote_name};
 use crate::{Client, ImageInfo, Images};
 
 pub(crate) type Observer = Arc<dyn Fn(&TransferInfo, Progress<'_>) + Send + Sync>;
@@ -84,22 +87,33 @@ impl Drop for Watch {
 impl Images {
     /// Fetches what `name` now means in its registry, and gets it ready to start from.
     pub async fn pull(&self, name: &str) -> Result<ImageInfo> {
-        Ok(self.fetch(name).await?.0)
+        Ok(self.download(name).await?.0)
+    }
+
+    /// Pulls an image to start from.
+    pub(crate) async fn fetch(&self, name: &str) -> Result<Arc<Image>> {
+        match self.download(name).await? {
+            (info, _) if info.tied_to_host && !info.source.is_made_here() => Err(wants_host(name)),
+            (_, image) => Ok(image),
+        }
     }
 
     /// Pulls, and holds on to the image, which a full store could otherwise evict at once.
-    pub(crate) async fn fetch(&self, name: &str) -> Result<(ImageInfo, Arc<Image>)> {
-        if is_local(name) {
-            return Err(Error::invalid(format!("`{name}` is not a name in a registry"))
-                .with_hint("write NAME:TAG, or NAME@sha256:... for one exact image"));
-        }
-        let (name, registries) = (name.parse::<Reference>()?, self.client.registries.clone());
+    async fn download(&self, text: &str) -> Result<(ImageInfo, Arc<Image>)> {
+        let (store, registries) = (&self.client.store, self.client.registries.clone());
+        let name = remote_name(store, text)?;
         let (watch, wanted) = (Watch::new(&self.client, Direction::Pull, &name), name.clone());
         // After a failure the layers that did arrive stay, for the next attempt.
         let pulled = watch.run(move |store, transfer| registries.pull(store, &wanted, transfer));
         let image = Arc::new(pulled.await?);
         watch.transfer.report(Progress::Unpacking);
-        Ok((self.admit(image.clone(), Some(name), Source::Pulled).await?, image))
+        self.prove(image.clone()).await?;
+        let old = store.entries_for(text)?.pop();
+        let info = self.adopt(image.clone(), Some(name), Source::Pulled).await?;
+        if let Some(old) = old.filter(|old| old.image != info.id && old.source != Source::Pulled) {
+            watch.transfer.report(Progress::Replaced { id: &old.image, source: old.source });
+        }
+        Ok((info, image))
     }
 
     /// Sends an image to the registry in `destination`, or else to the one in its own name.
@@ -115,7 +129,10 @@ impl Images {
         };
         let (name, registries) = (destination.to_string(), self.client.registries.clone());
         let watch = Watch::new(&self.client, Direction::Push, &name);
-        let pushed = watch.run(move |store, it| registries.push(store, &image, &destination, it));
+        let pushed = watch.run(move |store, transfer| {
+            image.verify()?;
+            registries.push(store, &image, &destination, transfer)
+        });
         Ok(Pushed { digest: pushed.await?, name })
     }
 
@@ -151,17 +168,24 @@ impl Images {
                 return Err(Error::invalid(message)
                     .with_hint("load it without `--tag`, and then use `pinfold image tag`"));
             }
+            for name in found.iter().flat_map(|it| &it.names).filter(|_| tag.is_none()) {
+                let hint = "`--tag` gives an archive's one image another name";
+                new_name(&name.to_string()).map_err(|error| error.with_hint(hint))?;
+            }
             watch.transfer.report(Progress::Unpacking);
-            let mut infos = Vec::new();
+            // Nothing is named until all are sound.
+            let mut sound = Vec::new();
             for Loaded { names, manifest } in found {
                 let image = Arc::new(Image::read(&watch.store, manifest)?);
-                let names = match tag.is_some() || names.is_empty() {
-                    true => vec![tag.clone()],
-                    false => names.into_iter().map(Some).collect(),
-                };
-                for name in names {
-                    infos.push(self.admit(image.clone(), name, Source::Loaded).await?);
+                self.prove(image.clone()).await?;
+                match tag.is_some() || names.is_empty() {
+                    true => sound.push((image, tag.clone())),
+                    false => sound.extend(names.into_iter().map(|it| (image.clone(), Some(it)))),
                 }
+            }
+            let mut infos = Vec::new();
+            for (image, name) in sound {
+                infos.push(self.adopt(image, name, Source::Loaded).await?);
             }
             Ok(infos)
         };
@@ -169,7 +193,7 @@ impl Images {
         if admitted.is_err() {
             let _ = self.client.sweep().await;
         }
-        admitted
+        admitted.map_err(explain_open_files)
     }
 
     /// Writes an image as an OCI archive that Docker loads too. What was at `path` stays until
@@ -198,6 +222,18 @@ impl Images {
         let (name, entries) = (text.parse().ok(), self.client.store.entries_for(text)?);
         Ok(name.filter(|name| entries.iter().any(|entry| entry.name().as_ref() == Some(name))))
     }
+}
+
+/// Names the limit, if a load failed for want of descriptors.
+fn explain_open_files(error: Error) -> Error {
+    // An error keeps only the text of its cause.
+    let is_short = format!("{error:#}").contains(&io::Error::from(Errno::MFILE).to_string());
+    let Some(limit) = getrlimit(Resource::Nofile).current.filter(|_| is_short) else {
+        return error;
+    };
+    Error::new(ErrorKind::LimitReached, format!("the load needs more than {limit} open files"))
+        .with_cause("it holds one for each image and each large file of the archive")
+        .with_hint("raise the limit with `ulimit -n`, or save fewer images to an archive")
 }
 
 /// Has `write` make a file of about `size` bytes, which then takes the place of `path`.

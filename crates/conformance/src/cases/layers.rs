@@ -207,8 +207,13 @@ async fn an_images_links_do_not_lead_to_the_host(bed: &Bed) -> Checked {
     bed.file("outside/passwd", "spy:x:7:7::/:/bin/sh\n", 0o644)?;
     let links = ["dev", "etc", "proc", "sys", "tmp", "usr", "mnt"]
         .map(|name| other(name, 0o777, Kind::Symlink(outside.clone())));
-    for settings in [json!({}), json!({ "Labels": { "pinfold.on-host": "true" } })] {
-        let spec = load(bed, settings, &[links.to_vec()]).await??;
+    for on_host in ["false", "true"] {
+        let settings = json!({ "Labels": { "pinfold.on-host": on_host } });
+        let mut spec = load(bed, settings, &[links.to_vec()]).await??;
+        if on_host == "true" {
+            refused(bed.create(spec.clone()).await, ErrorKind::PermissionDenied)?;
+            spec = spec.from_snapshot(bed.name("image"));
+        }
         refused(bed.create(spec.clone().user("spy")).await, ErrorKind::InvalidInput)?;
         let sandbox = bed.create(spec.clone()).await?;
         sandbox.write("/tmp/file", "x").await?;

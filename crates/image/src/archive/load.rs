@@ -14,8 +14,8 @@ use crate::{Blob, Image, Reference, Store, Transfer};
 
 const MAX_NAMES: usize = 512;
 
-/// An image whose blobs are in the store. It has no name there yet, and is not unpacked, which is
-/// what checks a compressed layer against its diff id.
+/// An image whose blobs are in the store. It has no name there yet, and its compressed layers are
+/// not yet checked against their diff ids.
 #[derive(Debug)]
 pub struct Loaded {
     /// What the archive calls it.

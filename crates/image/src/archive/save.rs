@@ -32,6 +32,7 @@ pub fn save(
     output: impl Write,
     transfer: &Transfer,
 ) -> Result<()> {
+    image.verify()?;
     let output = &mut BufWriter::new(output);
     transfer.expect(image.size());
     for dir in ["blobs", BLOBS] {

@@ -99,6 +99,11 @@ impl Failure {
         {
             error = error.with_cause(format!("{message:.300}"));
         }
+        if status == 403 {
+            error = error
+                .with_cause("the login has expired or lacks this right, or this network is barred")
+                .with_hint("check the name, or `docker login` to the registry again");
+        }
         if kind == ErrorKind::LimitReached {
             error = error.with_hint("try later, log in for a higher limit, or set PINFOLD_MIRRORS");
         }

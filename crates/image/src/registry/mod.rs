@@ -93,6 +93,24 @@ impl FromStr for RegistryHost {
     }
 }
 
+impl Mirror {
+    fn serves(&self, name: &Reference) -> bool {
+        self.of.0 == name.registry()
+    }
+
+    /// Fails if a pull of the image `name` would pass it by.
+    pub fn check_serves(&self, name: &str) -> Result<()> {
+        let name: Reference = name.parse()?;
+        if self.serves(&name) {
+            return Ok(());
+        }
+        let (host, registry) = (&self.place.host, name.registry());
+        Err(Error::invalid(format!("the mirror `{host}` does not apply to `{name}`"))
+            .with_cause(format!("it is a mirror of `{}`", self.of.0))
+            .with_hint(format!("write it as `{registry}=URL`")))
+    }
+}
+
 impl FromStr for Mirror {
     type Err = Error;
 

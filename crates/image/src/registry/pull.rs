@@ -1,21 +1,25 @@
 use std::io::{self, BufRead, Read, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
 use ureq::http::Method;
 
-use super::failure::{Attempt, Failure};
-use super::http::Http;
+use super::failure::{Attempt, Failure, Nature};
+use super::http::{Http, Request};
 use super::repository::{Repository, Role};
 use super::{Place, Registries};
 use crate::content::mismatch;
 use crate::index::{self, DOCKER_INDEX, DOCKER_MANIFEST, INDEX, check_size};
-use crate::oci::{self, Descriptor};
+use crate::oci::{self, Descriptor, Manifest};
+use crate::store::Fact;
 use crate::transfer::during;
 use crate::{Draft, Fetch, Image, Reference, Store, Transfer, digest_of};
 
 /// How often we look whether another process has finished a blob.
 const POLL: Duration = Duration::from_millis(25);
+/// A process that adds less than [`HEADWAY`] bytes to a blob in this time is not waited for.
+const PATIENCE: Duration = Duration::from_secs(5);
+const HEADWAY: u64 = 128 << 10;
 
 struct Pull<'a> {
     store: &'a Store,
@@ -28,7 +32,7 @@ impl Registries {
     /// Brings an image's blobs into the store. It has no name there yet, and is not unpacked.
     pub fn pull(&self, store: &Store, name: &Reference, transfer: &Transfer) -> Result<Image> {
         let http = Http::new(self, transfer);
-        let mirrors = self.mirrors.iter().filter(|mirror| mirror.of.0 == name.registry());
+        let mirrors = self.mirrors.iter().filter(|mirror| mirror.serves(name));
         let places = mirrors.map(|mirror| (mirror.place.clone(), Role::Mirror));
         let sources: Vec<_> = places
             .chain([(Place::of(name), Role::Source)])
@@ -41,10 +45,13 @@ impl Registries {
 
 impl Pull<'_> {
     fn image(mut self, name: &Reference) -> Result<Image> {
-        let (passed, (manifest, bytes)) = self.first(|source| {
-            let top = read_manifest(source, name.version(), name.digest())?;
-            let read = |it: &Descriptor| read_manifest(source, &it.digest.to_string(), None);
-            index::resolve(top, read)
+        // A pull is also how a damaged image is replaced.
+        let stored = self.store.find(&format!("{name:#}")).ok().flatten();
+        let (passed, (manifest, bytes)) = self.first(|source| match &stored {
+            Some(image) if self.is_current(source, name, image.id())? => {
+                Ok((image.manifest.clone(), self.store.document(image.id())?))
+            }
+            _ => self.resolve(source, name),
         })?;
         self.sources = &self.sources[passed..];
         // From here on a prune spares all that it names.
@@ -63,10 +70,35 @@ impl Pull<'_> {
         self.store.draft()?.check_room(missing.fold(0, sum))?;
 
         // What others are fetching comes last, so that several pulls share the work.
-        let busy = self.transfer.each(&layers, |it| Ok((!self.try_blob(it)?).then_some(*it)))?;
+        let busy = self.transfer.each(&layers, |it| Ok((!self.try_blob(it, 0)?).then_some(*it)))?;
         let busy: Vec<_> = busy.into_iter().flatten().collect();
         self.transfer.each(&busy, |layer| self.await_blob(layer))?;
         Ok(image)
+    }
+
+    /// Whether `name` still means the image `id`, by a request that Docker Hub does not count.
+    fn is_current(&self, source: &Repository, name: &Reference, id: &Digest) -> Result<bool> {
+        let answer = match source.send(&manifest_request(source, Method::HEAD, name.version())?) {
+            Ok(answer) if answer.status() == 200 => answer,
+            Err(Failure { error, nature: Nature::Unreachable }) => return Err(error),
+            // The full request has the retries, and gets the server's reasons.
+            _ => return Ok(false),
+        };
+        let stated = answer.header("docker-content-digest").and_then(|it| it.parse().ok());
+        Ok(stated.is_some_and(|top| top == *id || self.store.knows(id, Fact::ChosenFrom(&top))))
+    }
+
+    /// The manifest that `name` means for this machine, and its bytes.
+    fn resolve(&self, source: &Repository, name: &Reference) -> Result<(Manifest, Vec<u8>)> {
+        let top = read_manifest(source, name.version(), name.digest())?;
+        let top_digest = digest_of(&top);
+        let read = |it: &Descriptor| read_manifest(source, &it.digest.to_string(), None);
+        let (manifest, bytes) = index::resolve(top, read)?;
+        let id = digest_of(&bytes);
+        if id != top_digest {
+            self.store.learn(&id, Fact::ChosenFrom(&top_digest));
+        }
+        Ok((manifest, bytes))
     }
 
     /// What the first source that can gives, and how many before it could not.
@@ -84,15 +116,26 @@ impl Pull<'_> {
     }
 
     fn await_blob(&self, wanted: &Descriptor) -> Result<()> {
-        while !self.try_blob(wanted)? {
+        let mark = |lane| (Instant::now(), self.store.fetched(&wanted.digest, lane));
+        let (mut lane, (mut since, mut had)) = (0, mark(0));
+        while !self.try_blob(wanted, lane)? {
             self.transfer.sleep(POLL)?;
+            if self.store.fetched(&wanted.digest, lane).abs_diff(had) >= HEADWAY {
+                (since, had) = mark(lane);
+            } else if since.elapsed() >= PATIENCE {
+                let message = format!("another pull is slow to fetch {}", wanted.digest.short());
+                let slow = Error::new(ErrorKind::Unavailable, message);
+                self.transfer.setback(&slow, "not waiting for it")?;
+                lane += 1;
+                (since, had) = mark(lane);
+            }
         }
         Ok(())
     }
 
     /// Says whether the blob is now in the store. If not, someone else is fetching it.
-    fn try_blob(&self, wanted: &Descriptor) -> Result<bool> {
-        let from = |source: &Repository| match self.store.fetch(&wanted.digest)? {
+    fn try_blob(&self, wanted: &Descriptor, lane: u32) -> Result<bool> {
+        let from = |source: &Repository| match self.store.fetch(&wanted.digest, lane)? {
             Fetch::Busy => Ok(false),
             Fetch::Present(blob) => {
                 check_size(wanted, blob.size())?;
@@ -148,11 +191,14 @@ impl Pull<'_> {
     }
 }
 
+fn manifest_request<'a>(source: &Repository, method: Method, version: &str) -> Result<Request<'a>> {
+    let accepted = [INDEX, oci::MANIFEST, DOCKER_INDEX, DOCKER_MANIFEST].join(", ");
+    Ok(source.request(method, &format!("manifests/{version}"))?.header("accept", accepted))
+}
+
 /// A manifest or an index, checked against `pinned` or else against what the server says it is.
 fn read_manifest(source: &Repository, version: &str, pinned: Option<Digest>) -> Result<Vec<u8>> {
-    let request = source.request(Method::GET, &format!("manifests/{version}"))?;
-    let accepted = [INDEX, oci::MANIFEST, DOCKER_INDEX, DOCKER_MANIFEST].join(", ");
-    let request = request.header("accept", accepted);
+    let request = manifest_request(source, Method::GET, version)?;
     let read = source.persist(|_| {
         let mut answer = source.send(&request)?.success()?;
         let bytes = answer.document()?;

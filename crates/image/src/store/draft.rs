@@ -44,6 +44,10 @@ pub enum Fetch {
     Missing(Box<Draft>),
 }
 
+fn draft_name(digest: &Digest, lane: u32) -> String {
+    format!("{}.{lane}", digest.hex())
+}
+
 impl Store {
     /// Starts a blob whose digest is not known yet.
     pub fn draft(&self) -> Result<Draft> {
@@ -53,17 +57,25 @@ impl Store {
         })
     }
 
-    /// Finds a blob, or the sole right to write it.
-    pub fn fetch(&self, digest: &Digest) -> Result<Fetch> {
+    /// Finds a blob, or the sole right to write it in this `lane`. Everyone begins in lane 0, and
+    /// moves up to get past a writer that is stuck.
+    pub fn fetch(&self, digest: &Digest, lane: u32) -> Result<Fetch> {
         self.between_sweeps(|| {
             if let Some(blob) = self.hold(digest)? {
                 return Ok(Fetch::Present(blob));
             }
-            let Some(mut draft) = self.claim(digest.hex())? else { return Ok(Fetch::Busy) };
+            let Some(mut draft) = self.claim(&draft_name(digest, lane))? else {
+                return Ok(Fetch::Busy);
+            };
             draft.expected = Some(digest.clone());
             // The last writer may have finished between our two looks.
             Ok(self.hold(digest)?.map_or(Fetch::Missing(Box::new(draft)), Fetch::Present))
         })
+    }
+
+    /// How many bytes of a blob its writer in `lane` has.
+    pub(crate) fn fetched(&self, digest: &Digest, lane: u32) -> u64 {
+        self.0.join(DRAFTS).join(draft_name(digest, lane)).metadata().map_or(0, |it| it.len())
     }
 
     fn claim(&self, name: &str) -> io::Result<Option<Draft>> {

@@ -9,16 +9,13 @@ use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{BLOBS, DRAFTS, ENTRIES, Store, optional};
-use crate::{Image, Reference, digest_of, oci};
+use crate::{Image, Reference, digest_of, id_digits, oci};
 
 /// Raise this, and add a migration, for any change that an older store would not survive.
 const FORMAT: u32 = 1;
 
 /// How precisely the last use of an entry is known.
 const USE_GRAIN: Duration = Duration::from_secs(60);
-
-/// The fewest digits that can stand for an image's id.
-const MIN_ID: usize = 12;
 
 /// How an image came into the store, which decides when it may leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +37,22 @@ pub enum Source {
 }
 
 impl Source {
+    /// Whether the image was made on this machine.
+    pub fn is_made_here(self) -> bool {
+        matches!(self, Self::Snapshot | Self::Built)
+    }
+
+    /// Whether an entry stays as it is when its own image comes again from `new`.
+    fn outranks(self, new: Self) -> bool {
+        match new {
+            Self::Snapshot => false,
+            Self::Built => self == Self::Snapshot,
+            // That an image can be pulled today does not make its first copy one to evict.
+            Self::Pulled => true,
+            _ => self.is_made_here(),
+        }
+    }
+
     /// The word for it.
     pub fn name(self) -> &'static str {
         match self {
@@ -149,13 +162,12 @@ impl Store {
 
     /// Keeps `image`, durably, under `name` or else under its id.
     ///
-    /// A snapshot that had the name stays, with none.
+    /// A snapshot that had the name stays, with none. One that comes again stays a snapshot.
     pub fn keep(&self, name: Option<&Reference>, image: &Image, source: Source) -> Result<Entry> {
         let key = name.map_or_else(|| image.id().to_string(), |name| format!("{name:#}"));
         self.alone(|| {
             match Entry::read(&self.entry_path(&key), true)? {
-                // That an image can be pulled today does not make its first copy one to evict.
-                Some(old) if old.image == *image.id() && source == Source::Pulled => {
+                Some(old) if old.image == *image.id() && old.source.outranks(source) => {
                     return Ok(old);
                 }
                 Some(old) if old.image != *image.id() && old.source == Source::Snapshot => {
@@ -205,22 +217,20 @@ impl Store {
         if let Ok(id) = text.parse() {
             return self.blob(&id)?.map(|blob| Image::read(self, blob)).transpose();
         }
-        if let Some((_, image)) = self.open_key(&format!("{:#}", text.parse::<Reference>()?))? {
-            return Ok(Some(image));
+        if id_digits(text).is_none() {
+            let found = self.open_key(&format!("{:#}", text.parse::<Reference>()?))?;
+            return Ok(found.map(|(_, image)| image));
         }
         self.entries_for(text)?.first().map(|entry| self.image(&entry.image)).transpose()
     }
 
-    /// The entry with this name, or all those of the image with this id.
+    /// The entry with this name, or all those of the image with this id. What has the form of an
+    /// id is never taken for a name.
     pub fn entries_for(&self, text: &str) -> Result<Vec<Entry>> {
-        let digits = text.strip_prefix("sha256:").unwrap_or(text);
-        let key = format!("{:#}", text.parse::<Reference>()?);
-        if let Some(entry) = self.between_sweeps(|| Entry::read(&self.entry_path(&key), false))? {
-            return Ok(vec![entry]);
-        }
-        if digits.len() < MIN_ID || !digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            return Ok(Vec::new());
-        }
+        let Some(digits) = id_digits(text) else {
+            let path = self.entry_path(&format!("{:#}", text.parse::<Reference>()?));
+            return self.between_sweeps(|| Entry::read(&path, false)).map(Vec::from_iter);
+        };
         let mut entries = self.entries()?;
         entries.retain(|it| it.source != Source::BuildCache && it.image.hex().starts_with(digits));
         match entries.windows(2).all(|pair| pair[0].image == pair[1].image) {

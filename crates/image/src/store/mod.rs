@@ -6,6 +6,7 @@
 
 mod draft;
 mod entries;
+mod facts;
 mod sweep;
 
 use std::fs::{DirBuilder, File};
@@ -21,6 +22,7 @@ use crate::oci::{self, Config, Descriptor, Manifest};
 
 pub use draft::{Draft, Fetch};
 pub use entries::{Entry, Source};
+pub(crate) use facts::Fact;
 pub use sweep::{Inventory, Stored};
 
 const BLOBS: &str = "blobs";

@@ -122,7 +122,8 @@ impl Inventory {
             });
             let drafts = self.abandoned.iter().map(|(path, _)| path.clone());
             let mut doomed = blobs.into_iter().map(|blob| self.store.blob_path(blob)).chain(drafts);
-            doomed.try_for_each(|path| optional(fs::remove_file(path)).map(drop))
+            doomed.try_for_each(|path| optional(fs::remove_file(path)).map(drop))?;
+            self.store.sweep_facts()
         };
         remove().with_context(self.store.failure())
     }

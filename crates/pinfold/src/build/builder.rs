@@ -16,7 +16,7 @@ use super::plan::{Action, Files, Plan, Step};
 use super::tree::Tree;
 use super::{Build, BuildEvent, sources};
 use crate::bridge::blocking;
-use crate::images::is_local;
+use crate::names::is_local;
 use crate::registry::Backend;
 use crate::{Client, Sandbox};
 
@@ -73,7 +73,7 @@ impl Builder {
             "scratch" => config.config.working_dir = "/".into(),
             "host" => drop(config.config.labels.insert(Image::ON_HOST.into(), "true".into())),
             _ if self.build.pull && !is_local(name) => {
-                return Ok(self.client.images().fetch(name).await?.1);
+                return self.client.images().fetch(name).await;
             }
             _ => return self.client.images().obtain(name).await,
         }

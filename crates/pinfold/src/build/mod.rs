@@ -25,7 +25,7 @@ use pinfold_dockerfile::{Dockerfile, MAX_FILE, Patterns};
 use pinfold_image::Source;
 
 use crate::bridge::blocking;
-use crate::images::new_name;
+use crate::names::new_name;
 use crate::{Client, ImageInfo};
 use builder::Builder;
 use context::Context;
