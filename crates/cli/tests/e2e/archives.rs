@@ -188,3 +188,25 @@ fn an_image_stays_until_its_last_name_is_removed() {
     assert_eq!(bed.json("image ls --json"), json!([]));
     assert!(bed.stored("blobs").is_empty());
 }
+
+#[test]
+fn one_unsound_image_keeps_all_of_its_archive_out() {
+    let (bed, good) = (Bed::new(), Fixture::noisy(1));
+    // The second forgery promises a layer that the first image has just had unpacked.
+    for forged in [Fixture::noisy(1).forged(), good.clone().forged()] {
+        bed.write("a.tar", tar(&oci_layout(&[("a:1", &good), ("b:1", &forged)])));
+        bed.call("image load a.tar").fails_with("does not match");
+        assert_eq!(bed.ok("image ls -q"), "");
+        assert!(bed.stored("blobs").is_empty() && bed.stored("facts").is_empty());
+    }
+}
+
+#[test]
+fn a_load_that_runs_out_of_descriptors_names_the_limit() {
+    let bed = Bed::new();
+    let large = (0..64).map(|number| file(&format!("{number}.tar"), noise(70_000)));
+    bed.write("a.tar", tar(&Vec::from_iter(large)));
+    let ended = bed.script("ulimit -n 48; exec pinfold image load a.tar");
+    ended.fails_with("more than 48 open files").complains("ulimit -n");
+    assert!(bed.stored("blobs").is_empty());
+}

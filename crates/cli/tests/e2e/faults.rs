@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::bed::{Bed, Ended, wait_until};
 use crate::fake::{Fake, Reply, Request};
-use crate::fixture::{Fixture, noise};
+use crate::fixture::{Fixture, index, noise};
 
 fn pull(bed: &Bed, registry: &Fake) -> Ended {
     bed.call(&format!("image pull {}/app", registry.host))
@@ -188,4 +188,63 @@ fn dropping_a_pull_stops_it_and_frees_its_blobs() {
     wait_until("its draft is gone", || bed.stored("drafts").is_empty());
     drop(runtime);
     assert_eq!(registry.requests_for(image.top()).len(), 1);
+}
+
+#[test]
+fn a_forged_layer_is_never_named_or_shipped_though_its_diff_id_is_unpacked() {
+    let (bed, good) = (Bed::new(), Fixture::noisy(1));
+    let forged = good.clone().forged();
+    pull(&bed, &Fake::serving(&good, |_, _| None)).ok();
+    assert_eq!(bed.stored("facts").len(), 1);
+    let (registry, id) = (Fake::serving(&forged, |_, _| None), forged.id());
+    for line in [
+        format!("image pull {}/app", registry.host),
+        format!("image tag {id} mine"),
+        format!("image save {id} out.tar"),
+        format!("image push {id} {}/copy", registry.host),
+    ] {
+        let ended = bed.call(&line).exits(125);
+        assert!(ended.stderr.contains("does not match"), "{ended:?}");
+    }
+}
+
+#[test]
+fn a_stalled_pull_does_not_hold_up_one_from_another_registry() {
+    let (bed, image) = (Bed::new(), Fixture::noisy(1000));
+    let slow = Fake::serving(&image, |image, request| {
+        request.is_for(image.top()).then(|| Reply::Stalled(Reply::ok(image.top()).into(), 10))
+    });
+    let mut stalled = bed.start(&format!("image pull {}/app", slow.host));
+    wait_until("it holds the layer", || !slow.requests_for(image.top()).is_empty());
+    let fast = Fake::serving(&image, |_, _| None);
+    assert!(pull(&bed, &fast).exits(0).stderr.contains("not waiting"));
+    assert!(!stalled.has_ended());
+    stalled.signal(Signal::KILL);
+    stalled.wait();
+}
+
+#[test]
+fn an_unchanged_tag_is_pulled_again_with_one_head_request() {
+    let (bed, image) = (Bed::new(), Fixture::noisy(1));
+    for top in [image.manifest(), index([image.listed()])] {
+        let registry = Fake::serving(&image, move |_, request| {
+            // At the third request the tag seems to have moved.
+            let stated = if request.repeat == 2 { digest_of("moved") } else { digest_of(&top) };
+            let header = format!("Docker-Content-Digest: {stated}\r\n");
+            request.target.ends_with("/latest").then(|| Reply::Whole(200, header, top.clone()))
+        });
+        (0..3).for_each(|_| assert_eq!(pull(&bed, &registry).ok(), image.id()));
+        let requests = registry.requests().into_iter().filter(|it| it.target.ends_with("/latest"));
+        assert_eq!(Vec::from_iter(requests.map(|it| it.method)), ["GET", "HEAD", "HEAD", "GET"]);
+    }
+}
+
+#[test]
+fn a_forbidden_pull_and_a_mirror_of_another_registry_are_explained() {
+    let (bed, registry) = (Bed::new(), Fake::start(|_| Reply::status(403, "")));
+    let host = &registry.host;
+    let ended = bed.call(&format!("image pull {host}/app --mirror {host}"));
+    ended.fails_with("does not apply").complains(&format!("{host}=URL"));
+    assert!(registry.requests().is_empty());
+    pull(&bed, &registry).fails_with("expired").complains("docker login");
 }

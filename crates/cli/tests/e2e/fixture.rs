@@ -61,13 +61,14 @@ static BUSYBOX: LazyLock<Vec<u8>> = LazyLock::new(|| {
 #[derive(Clone)]
 pub(crate) struct Fixture {
     pub(crate) architecture: &'static str,
+    labels: Value,
     /// The media type, tar archive and blob of each.
     layers: Vec<(&'static str, Vec<u8>, Vec<u8>)>,
 }
 
 impl Fixture {
     pub(crate) fn empty() -> Self {
-        Self { architecture: oci::architecture(), layers: Vec::new() }
+        Self { architecture: oci::architecture(), labels: Value::Null, layers: Vec::new() }
     }
 
     /// One whose command prints `word`. It needs `busybox`.
@@ -101,6 +102,11 @@ impl Fixture {
         self
     }
 
+    /// Gives it the label that asks for the `host` image.
+    pub(crate) fn on_host(self, value: &str) -> Self {
+        Self { labels: json!({ pinfold_image::Image::ON_HOST: value }), ..self }
+    }
+
     /// The blob of the top layer.
     pub(crate) fn top(&self) -> &[u8] {
         &self.layers.last().unwrap().2
@@ -111,7 +117,7 @@ impl Fixture {
         oci::encode(&json!({
             "architecture": self.architecture,
             "os": "linux",
-            "config": { "Cmd": ["/bin/cat", "/word"], "Env": null },
+            "config": { "Cmd": ["/bin/cat", "/word"], "Env": null, "Labels": self.labels },
             "rootfs": { "type": "layers", "diff_ids": diff_ids },
         }))
     }

@@ -18,6 +18,7 @@ mod fixture;
 mod keeper;
 mod logins;
 mod manage;
+mod names;
 mod programs;
 mod pulls;
 mod registry;
