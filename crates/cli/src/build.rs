@@ -102,6 +102,9 @@ impl Progress {
             BuildEvent::UnusedArg(name) if !self.quiet => {
                 print::note(&format!("no ARG in this build takes `--build-arg {name}`"));
             }
+            BuildEvent::OmittedMount { place, mount } => print::note(&format!(
+                "{place}: going on without the optional `--mount={mount}`, as a build is given no secrets"
+            )),
             _ => {}
         }
     }

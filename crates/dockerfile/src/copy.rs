@@ -25,6 +25,8 @@ pub struct Transfer {
     pub parents: bool,
     /// Whether a tar archive is unpacked.
     pub unpack: bool,
+    /// Whether the destination takes the owner and mode of a source directory, as a mount does.
+    pub with_root: bool,
 }
 
 /// Something to copy.
@@ -76,6 +78,7 @@ impl Transfer {
             exclude: Patterns::new(exclude?.iter().map(String::as_str))?,
             parents: statement.switch("parents")?.unwrap_or(false),
             unpack: statement.switch("unpack")?.unwrap_or(statement.keyword == "add"),
+            with_root: false,
         })
     }
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use pinfold_core::{Error, Result, text};
 
 use crate::expand::Expander;
-use crate::{CommandLine, Statement, unsupported, words};
+use crate::{CommandLine, Statement, over_limit, unsupported, words};
+
+const MAX_MOUNTS: usize = 128;
 
 /// A `RUN`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +18,8 @@ pub struct Run {
     pub is_script: bool,
     /// What is mounted meanwhile.
     pub mounts: Vec<Mount>,
+    /// The optional `secret` and `ssh` mounts, which it goes without.
+    pub omitted: Vec<String>,
 }
 
 /// A `--mount`.
@@ -83,8 +87,17 @@ impl Run {
                     .with_cause("every step runs in a sandbox, with no network"));
             }
         }
-        let mounts = statement.values("mount").map(|it| Mount::parse(&expander.word(it)?));
-        let mounts = mounts.collect::<Result<_>>()?;
+        if statement.values("mount").count() > MAX_MOUNTS {
+            return Err(over_limit(format!("over {MAX_MOUNTS} mounts")));
+        }
+        let (mut mounts, mut omitted) = (Vec::new(), Vec::new());
+        for text in statement.values("mount") {
+            let text = expander.word(text)?;
+            match Mount::parse(&text)? {
+                Some(mount) => mounts.push(mount),
+                None => omitted.push(text),
+            }
+        }
         let (command, is_script) = match &statement.heredocs[..] {
             [] => (CommandLine::parse(&statement.arguments)?, false),
             [only] if words::split(&statement.arguments, '\\').len() == 1 => {
@@ -94,13 +107,14 @@ impl Run {
         };
         match command == CommandLine::Exec(Vec::new()) {
             true => Err(Error::invalid("RUN needs a command")),
-            false => Ok(Self { command, is_script, mounts }),
+            false => Ok(Self { command, is_script, mounts, omitted }),
         }
     }
 }
 
 impl Mount {
-    fn parse(text: &str) -> Result<Self> {
+    /// Gives none for a mount that Docker, too, leaves out when it has no secret for it.
+    fn parse(text: &str) -> Result<Option<Self>> {
         let (mut options, mut read_only) = (BTreeMap::new(), None);
         for field in text.split(',') {
             let (key, value) = field.split_once('=').map_or((field, None), |(k, v)| (k, Some(v)));
@@ -110,6 +124,7 @@ impl Mount {
                     read_only = Some(words::boolean(&key, value)? != key.contains('w'));
                     continue;
                 }
+                "required" if !words::boolean(&key, value)? => continue,
                 "dst" | "destination" => "target".into(),
                 "src" => "source".into(),
                 _ => key,
@@ -132,16 +147,27 @@ impl Mount {
                 mode: number("mode", take("mode").unwrap_or("755"), 8)? & 0o7777,
             }),
             "tmpfs" => MountKind::Tmpfs,
-            "secret" | "ssh" => {
-                return Err(unsupported(format_args!("`--mount=type={name}`"))
+            "secret" | "ssh" if options.contains_key("required") => {
+                return Err(unsupported(format_args!("a required `--mount=type={name}`"))
                     .with_cause("pinfold never puts a secret in a sandbox"));
+            }
+            "secret" | "ssh" => {
+                let known = ["id", "source", "env", "uid", "gid", "mode"];
+                options.retain(|key, _| !known.contains(&key.as_str()));
+                return refuse_any(&options, &name).map(|()| None);
             }
             _ => return Err(text::unknown("mount type", &name, ["bind", "cache", "tmpfs"])),
         };
-        if let Some(key) = options.keys().next() {
-            return Err(unsupported(format_args!("`{key}` on a {name} mount")));
-        }
-        Ok(Self { target: target.into(), read_only: read_only.unwrap_or(name == "bind"), kind })
+        refuse_any(&options, &name)?;
+        let read_only = read_only.unwrap_or(name == "bind");
+        Ok(Some(Self { target: target.into(), read_only, kind }))
+    }
+}
+
+fn refuse_any(options: &BTreeMap<String, &str>, name: &str) -> Result<()> {
+    match options.keys().next() {
+        Some(key) => Err(unsupported(format_args!("`{key}` on a {name} mount"))),
+        None => Ok(()),
     }
 }
 

@@ -181,6 +181,9 @@ impl Client {
                 }
             }
         }
+        if !what.dry_run {
+            crate::build::staging::clear(self.home());
+        }
         for notes in [self.notes(), self.forks()].iter().filter(|_| !what.dry_run) {
             for id in notes.ids().iter().filter(|id| !living.contains(id)) {
                 if self.find(id.as_str()).await?.is_none() {

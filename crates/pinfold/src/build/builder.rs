@@ -21,7 +21,7 @@ use crate::registry::Backend;
 use crate::{Client, Sandbox};
 
 /// Raise this when the same step would now give other files.
-const CACHE_FORMAT: u32 = 1;
+const CACHE_FORMAT: u32 = 2;
 
 pub(super) struct Builder {
     pub(super) client: Client,

@@ -107,7 +107,9 @@ impl Context {
             FileType::Fifo => Kind::Fifo,
             _ => return Ok(None),
         };
-        let mode = Mode::from_raw_mode(stat.st_mode).bits() as _;
+        // As in Docker, the mode of the context itself keeps no user of a build out.
+        let is_root = path.as_os_str().is_empty();
+        let mode = if is_root { 0o755 } else { Mode::from_raw_mode(stat.st_mode).bits() as _ };
         let seconds = stat.st_mtime.try_into().unwrap_or(0);
         let modified = Duration::new(seconds, stat.st_mtime_nsec as u32);
         Ok(Some((Member { modified, ..Member::new(path, kind, mode) }, stat)))

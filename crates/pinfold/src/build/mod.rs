@@ -2,35 +2,33 @@
 //!
 //! A build is planned whole, which refuses what cannot be honoured, before its first step runs.
 
+mod budget;
 mod builder;
 mod context;
 mod copy;
 mod inside;
+mod load;
 mod mounts;
+mod packed;
 mod place;
 mod plan;
 mod run;
 mod settings;
 mod sources;
+pub(crate) mod staging;
 mod tree;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use pinfold_core::{Channel, Context as _, ErrorKind, Limits, Result};
-use pinfold_dockerfile::{Dockerfile, MAX_FILE, Patterns};
+use pinfold_core::{Channel, Limits, Result};
 use pinfold_image::Source;
 
 use crate::bridge::blocking;
 use crate::names::new_name;
 use crate::{Client, ImageInfo};
 use builder::Builder;
-use context::Context;
-
-const DEFAULT_FILES: [&str; 3] = ["Dockerfile", "dockerfile", "Containerfile"];
 
 /// The description of a build.
 #[derive(Clone)]
@@ -74,6 +72,13 @@ pub enum BuildEvent<'a> {
     Output(Channel, &'a [u8]),
     /// A build argument that no `ARG` asked for.
     UnusedArg(&'a str),
+    /// A `RUN` will go without an optional `secret` or `ssh` mount.
+    OmittedMount {
+        /// The file and line of the `RUN`.
+        place: &'a str,
+        /// The mount, as in `type=secret,id=npm`.
+        mount: &'a str,
+    },
 }
 
 impl Build {
@@ -121,7 +126,7 @@ impl Build {
         self
     }
 
-    /// Adds a label to the image.
+    /// Adds a label to the image. Those that start with `pinfold.` are refused.
     pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.labels.insert(key.into(), value.into());
         self
@@ -151,38 +156,6 @@ impl Build {
     pub fn observe(self, observer: impl Fn(BuildEvent<'_>) + Send + Sync + 'static) -> Self {
         Self { observer: Arc::new(observer), ..self }
     }
-
-    fn load(&self) -> Result<(Dockerfile, Context)> {
-        let context = Context::open(&self.context)?;
-        let inside = |name| self.context.join(name);
-        let from_file = |path: PathBuf| {
-            Ok((read(&path, Dockerfile::parse)?, Some(path.with_added_extension("dockerignore"))))
-        };
-        let loaded: Result<_> = match &self.recipe {
-            Recipe::Content(content) => Ok((Dockerfile::parse(DEFAULT_FILES[0], content)?, None)),
-            Recipe::File(path) => from_file(path.clone()),
-            Recipe::InContext => {
-                let name = DEFAULT_FILES.into_iter().find(|name| inside(*name).exists());
-                from_file(inside(name.unwrap_or(DEFAULT_FILES[0])))
-            }
-        };
-        let (dockerfile, own) = loaded?;
-        for path in own.into_iter().chain([inside(".dockerignore")]) {
-            match read(&path, Patterns::parse) {
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                ignored => return Ok((dockerfile, context.ignoring(ignored?))),
-            }
-        }
-        Ok((dockerfile, context))
-    }
-}
-
-fn read<T>(path: &Path, parse: fn(&str, &[u8]) -> Result<T>) -> Result<T> {
-    let (name, mut content) = (path.strip_prefix(".").unwrap_or(path).display(), Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut content))
-        .with_context(|| format!("cannot read `{name}`"))?;
-    parse(&name.to_string(), &content)
 }
 
 impl Client {
@@ -190,6 +163,7 @@ impl Client {
     /// future ends the build, whose finished steps stay in the cache.
     pub async fn build(&self, build: Build) -> Result<ImageInfo> {
         let names = build.tags.iter().map(|tag| new_name(tag)).collect::<Result<Vec<_>>>()?;
+        build.labels.keys().try_for_each(|key| settings::check_label(key))?;
         let loading = build.clone();
         let (dockerfile, context) = blocking(move || loading.load()).await?;
         let builder = Builder::new(self.clone(), build, context)?;

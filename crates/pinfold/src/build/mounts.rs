@@ -1,7 +1,7 @@
 //! The mounts of a `RUN`.
 //!
 //! Every directory is a volume: a cache stays, and the others go with the step. A volume cannot be
-//! one file, so a file is copied to the host's temporary directory and mounted from there.
+//! one file, so a file is copied to a [`Staging`] directory on the host and mounted from there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Permissions, TryLockError};
@@ -19,10 +19,10 @@ use pinfold_dockerfile::{Cache, Mount, MountKind, Sharing, Source, Transfer, cle
 use pinfold_image::digest_of;
 use pinfold_tree::Room;
 use pinfold_tree::tar::{self, Kind, Member};
-use tempfile::TempDir;
 
 use super::builder::{Builder, Trees};
 use super::inside::Inside;
+use super::staging::Staging;
 use super::tree::{Tree, resolve};
 use super::{copy, sources};
 use crate::Sandbox;
@@ -31,6 +31,8 @@ use crate::volumes::CACHE_PREFIX;
 
 /// Where a volume is while it is filled.
 const FILLING: &str = "/volume/";
+/// The name of a staged file.
+const FILE: &str = "file";
 const LOCK_POLL: Duration = Duration::from_millis(25);
 
 /// The sandbox of a `RUN`, and all that must last as long as it does.
@@ -41,14 +43,20 @@ pub(super) struct Mounts<'a> {
     /// The sandboxes that filled volumes. While they live, `prune` leaves those alone.
     fillers: BTreeMap<VolumeName, Arc<Inside>>,
     temporary: Vec<VolumeName>,
-    files: Vec<TempDir>,
+    files: Vec<Staging>,
     locks: Vec<File>,
 }
 
 /// What fills a bind mount.
 pub(super) fn filling(from: &Option<String>, source: &str) -> Arc<Transfer> {
     let (sources, destination) = (vec![Source::Path(source.into())], FILLING.into());
-    Arc::new(Transfer { sources, destination, from: from.clone(), ..Transfer::default() })
+    Arc::new(Transfer {
+        sources,
+        destination,
+        from: from.clone(),
+        with_root: true,
+        ..Transfer::default()
+    })
 }
 
 fn cache_name(Cache { id, uid, gid, mode, .. }: &Cache, copy: usize) -> Result<VolumeName> {
@@ -74,7 +82,7 @@ impl<'a> Mounts<'a> {
 
     pub(super) fn add_script(&mut self, target: &str, script: &str) -> Result<()> {
         write_file(
-            &self.add_file(target, true)?,
+            &self.add_file(target, true)?.join(FILE),
             0o755,
             script.len() as u64,
             &mut script.as_bytes(),
@@ -151,20 +159,18 @@ impl<'a> Mounts<'a> {
         Ok(name)
     }
 
-    /// Mounts a file, and returns where to write it.
+    /// Mounts a file, and returns the directory in which to write it as [`FILE`].
     fn add_file(&mut self, target: &str, read_only: bool) -> Result<PathBuf> {
-        let private = Permissions::from_mode(0o700);
-        let dir = tempfile::Builder::new().prefix("pinfold-build-").permissions(private).tempdir();
-        let dir = dir.context("cannot make a temporary directory")?;
+        let staging = Staging::new(self.builder.client.home())?;
         let mode = if read_only { MountMode::ReadOnly } else { MountMode::ReadWrite };
-        let host = dir.path().join("file");
+        let dir = staging.path();
         self.spec.mounts.push(pinfold_core::Mount {
-            host: host.clone(),
+            host: dir.join(FILE),
             guest: target.into(),
             mode,
         });
-        self.files.push(dir);
-        Ok(host)
+        self.files.push(staging);
+        Ok(dir)
     }
 
     fn add_volume(&mut self, mount: &Mount, name: VolumeName) {
@@ -245,6 +251,23 @@ impl<'a> Mounts<'a> {
         Ok(())
     }
 
+    /// Only a sandbox can give a file to another of its users.
+    async fn stage_owned(
+        &self,
+        dir: PathBuf,
+        tree: Arc<dyn Tree>,
+        transfer: &Transfer,
+    ) -> Result<Digest> {
+        let empty = self.builder.base_image("scratch").await?;
+        let spec = self.builder.spec(empty.id()).mount(dir, clean(FILLING), MountMode::ReadWrite);
+        let filler = Arc::new(Inside::new(self.builder.client.create(spec).await?));
+        // No sandbox may make a set-id file on the host.
+        let (destination, chmod) = (format!("{FILLING}{FILE}"), Some("ug-s".parse()?));
+        let transfer = Transfer { destination, chmod, ..transfer.clone() };
+        let digest = copy::send(tree, Arc::new(transfer), &filler).await?;
+        filler.sandbox.destroy().await.map(|_| digest)
+    }
+
     async fn add_bind(
         &mut self,
         mount: &Mount,
@@ -253,19 +276,26 @@ impl<'a> Mounts<'a> {
         source: &str,
     ) -> Result<Digest> {
         let (inner, path) = (tree.clone(), clean(&format!("/{source}")));
-        let found = blocking(move || resolve(&*inner, path.as_ref())).await?;
-        if found.missing > 0 {
-            return Err(Error::invalid(format!("there is no `{source}` to mount")));
-        }
-        if found.is_directory {
+        let found = blocking(move || match resolve(&*inner, path.as_ref())? {
+            found if found.missing == 0 => inner.stat(&found.path),
+            _ => Ok(None),
+        });
+        let found = found
+            .await?
+            .ok_or_else(|| Error::invalid(format!("there is no `{source}` to mount")))?;
+        if found.kind == Kind::Directory {
             let name = self.temporary_name()?;
             self.add_volume(mount, name.clone());
             return copy::send(tree, transfer, &self.filler(&name).await?).await;
         }
-        let host = self.add_file(&mount.target, mount.read_only)?;
+        let dir = self.add_file(&mount.target, mount.read_only)?;
+        let is_file = matches!(found.kind, Kind::File(_));
+        if is_file && (found.uid, found.gid) != (0, 0) && self.builder.has_many_users() {
+            return self.stage_owned(dir, tree, &transfer).await;
+        }
         blocking(move || {
             sources::read(&*tree, &transfer, &mut |_, member, content| match member.kind {
-                Kind::File(size) => write_file(&host, member.mode, size, content),
+                Kind::File(size) => write_file(&dir.join(FILE), member.mode, size, content),
                 _ => Err(Error::invalid("only a file or a directory can be mounted")),
             })
         })

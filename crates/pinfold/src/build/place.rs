@@ -6,10 +6,10 @@ use std::time::UNIX_EPOCH;
 
 use pinfold_core::{Context, Error, Result};
 use pinfold_dockerfile::{Chmod, Transfer};
-use pinfold_image::decompress;
 use pinfold_tree::tar::{self, Kind, Member};
 
 use super::inside::VIRTUAL;
+use super::packed::decompress;
 use super::sources::Role;
 use super::tree::{Content, Resolved, Tree, joined, resolve};
 
@@ -113,7 +113,8 @@ impl<'a, W: Write> Placer<'a, W> {
         }
         // The destination keeps its own mode and owner. An archive of a whole root has a `/proc`.
         let is_virtual = VIRTUAL.iter().any(|dir| member.path.starts_with(dir));
-        match member.path == self.destination.path || is_virtual {
+        let is_kept = member.path == self.destination.path && !self.transfer.with_root;
+        match is_kept || is_virtual {
             true => Ok(()),
             false => self.write(member, content),
         }

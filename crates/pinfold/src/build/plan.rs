@@ -11,9 +11,10 @@ use pinfold_dockerfile::{
 use pinfold_image::{Image, oci};
 
 use super::BuildEvent;
+use super::budget::Budget;
 use super::builder::Builder;
 use super::run::{PROXY_ARGS, Task};
-use super::settings::Settings;
+use super::settings::{Setter, Settings};
 use crate::bridge::blocking;
 
 /// The stages to build, by their index in the file. Each needs only earlier ones, and the last is
@@ -59,6 +60,7 @@ struct Planner<'a> {
     declared: BTreeSet<String>,
     images: BTreeMap<String, Arc<Image>>,
     plan: Plan,
+    budget: Budget,
 }
 
 impl Builder {
@@ -73,8 +75,8 @@ impl Builder {
             self.build.args.get(name).into_iter().for_each(|given| value.clone_from(given));
         }
         let (declared, images) = (globals.keys().cloned().collect(), BTreeMap::new());
-        let mut planner =
-            Planner { builder: self, file, globals, declared, images, plan: Plan::new() };
+        let (plan, budget) = Default::default();
+        let mut planner = Planner { builder: self, file, globals, declared, images, plan, budget };
         for statement in &file.globals {
             let mut globals = planner.globals.clone();
             if let Instruction::Arg(declarations) = statement.evaluate(&globals)? {
@@ -121,6 +123,10 @@ fn check_platform(wanted: &str) -> Result<()> {
     }
 }
 
+fn not_earlier(name: &str) -> Error {
+    Error::invalid(format!("`{name}` is not an earlier stage"))
+}
+
 impl Planner<'_> {
     fn stage(&mut self, index: usize) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
@@ -134,7 +140,13 @@ impl Planner<'_> {
                 .map(check_platform)
                 .transpose()
                 .map_err(|it| place.blame(it))?;
-            let earlier = self.file.stage(&base.name).filter(|found| *found < index);
+            // A stage may have the name of its own image, as in `FROM node AS node`.
+            let earlier = self.file.stage(&base.name).filter(|found| *found != index);
+            if earlier.is_some_and(|found| found > index) {
+                let hint =
+                    format!("move that stage up, or write `{}:latest` for the image", base.name);
+                return Err(place.blame(not_earlier(&base.name).with_hint(hint)));
+            }
             let base = self.files(earlier, &base.name, place).await?;
             let mut settings = match &base {
                 Files::Image(image) => Settings::of(image),
@@ -148,6 +160,10 @@ impl Planner<'_> {
             for statement in &written.body {
                 steps.push(self.step(index, statement, &mut settings).await?);
             }
+            let counted = self.budget.count(&settings.config);
+            counted
+                .and_then(|()| self.budget.count_variables(&settings.variables))
+                .map_err(|error| place.blame(error))?;
             self.plan
                 .insert(index, Stage { from: written.from.to_string(), base, steps, settings });
             Ok(())
@@ -173,12 +189,22 @@ impl Planner<'_> {
         settings: &mut Settings,
     ) -> Result<Step> {
         let blame = |error| statement.place.blame(error);
-        let action = match statement.evaluate(&settings.variables)? {
+        let (instruction, text) = (statement.evaluate(&settings.variables)?, statement.to_string());
+        self.budget.count(&(&text, &instruction)).map_err(blame)?;
+        if let Instruction::Run(run) = &instruction {
+            let place = &statement.place.to_string();
+            for mount in &run.omitted {
+                self.builder.tell(BuildEvent::OmittedMount { place, mount });
+            }
+        }
+        let action = match instruction {
             Instruction::Arg(declarations) => {
-                self.declare(statement, declarations, &mut settings.variables).map(|()| None)?
+                let variables = Arc::make_mut(&mut settings.variables);
+                self.declare(statement, declarations, variables).map(|()| None)?
             }
             instruction => settings.apply(instruction).map_err(blame)?,
         };
+        action.iter().try_for_each(|it| it.count(&mut self.budget)).map_err(blame)?;
         let mut inputs = BTreeMap::new();
         for transfer in action.iter().flat_map(Action::transfers) {
             let Some(name) = &transfer.from else {
@@ -191,14 +217,14 @@ impl Planner<'_> {
             };
             let source = self.file.stage(name).or(name.parse().ok());
             if source.is_some_and(|source| source >= stage) {
-                return Err(blame(Error::invalid(format!("`{name}` is not an earlier stage"))));
+                return Err(blame(not_earlier(name)));
             }
             inputs.insert(name.clone(), self.files(source, name, &statement.place).await?);
         }
         if let Some(Action::Run(task)) = &action {
             self.builder.check(task).map_err(blame)?;
         }
-        Ok(Step { place: statement.place.clone(), text: statement.to_string(), action, inputs })
+        Ok(Step { place: statement.place.clone(), text, action, inputs })
     }
 
     fn declare(
@@ -207,14 +233,15 @@ impl Planner<'_> {
         declarations: Vec<(String, Option<String>)>,
         variables: &mut Variables,
     ) -> Result<()> {
+        let (mut setter, blame) = (Setter::new(variables), |error| statement.place.blame(error));
         for (name, default) in declarations {
             let value = match (self.builder.build.args.get(&name), default) {
                 (Some(given), _) => Some(given.clone()),
-                (None, Some(default)) => Some(statement.expand(&default, variables)?),
+                (None, Some(default)) => Some(statement.expand(&default, setter.variables)?),
                 (None, None) => self.globals.get(&name).cloned(),
             };
-            variables.extend(value.map(|value| (name.clone(), value)));
-            super::settings::check_size(variables).map_err(|error| statement.place.blame(error))?;
+            self.budget.count(&(&name, &value)).map_err(blame)?;
+            value.into_iter().try_for_each(|value| setter.set(&name, value)).map_err(blame)?;
             self.declared.insert(name);
         }
         Ok(())
@@ -222,6 +249,13 @@ impl Planner<'_> {
 }
 
 impl Action {
+    fn count(&self, budget: &mut Budget) -> Result<()> {
+        match self {
+            Self::Copy(transfer) => budget.count(transfer),
+            Self::Run(task) => task.count(budget),
+        }
+    }
+
     /// What it reads from the context, stages and images.
     pub(super) fn transfers(&self) -> Vec<Arc<Transfer>> {
         match self {

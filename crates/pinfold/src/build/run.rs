@@ -8,6 +8,7 @@ use pinfold_dockerfile::{Mount, MountKind, Run, Variables};
 use pinfold_image::Image;
 
 use super::BuildEvent;
+use super::budget::Budget;
 use super::builder::{Builder, Taken, Trees};
 use super::mounts::Mounts;
 use crate::Sandbox;
@@ -24,7 +25,7 @@ const SCRIPT: &str = "/.pinfold-script";
 pub(super) struct Task {
     argv: Vec<String>,
     script: Option<String>,
-    variables: Variables,
+    variables: Arc<Variables>,
     user: Option<String>,
     workdir: String,
     /// Their targets are absolute.
@@ -35,7 +36,7 @@ impl Task {
     pub(super) fn new(
         run: Run,
         shell: &[String],
-        variables: Variables,
+        variables: Arc<Variables>,
         user: Option<String>,
         workdir: String,
     ) -> Self {
@@ -45,6 +46,12 @@ impl Task {
             .filter(|_| run.is_script)
             .map(|it| std::mem::replace(it, SCRIPT.into()));
         Self { argv, script, variables, user, workdir, mounts: run.mounts }
+    }
+
+    pub(super) fn count(&self, budget: &mut Budget) -> Result<()> {
+        let Self { argv, script, variables, user, workdir, mounts } = self;
+        budget.count(&(argv, script, user, workdir, mounts))?;
+        budget.count_variables(variables)
     }
 }
 
@@ -58,6 +65,13 @@ impl Builder {
                 return Err(Error::invalid("a mount cannot replace `/`").with_hint(
                     "give another target, or a WORKDIR for a relative one to start from",
                 ));
+            }
+            let is_cache = matches!(mount.kind, MountKind::Cache(_));
+            if self.build.limits.disk.is_some() && !mount.read_only && !is_cache {
+                let message = format!("`--disk` cannot limit the mount at `{}`", mount.target);
+                return Err(Error::new(ErrorKind::Unsupported, message)
+                    .with_cause("a tmpfs or `rw` bind mount is stored outside the step's disk")
+                    .with_hint("write to a plain directory, or build without `--disk`"));
             }
         }
         let is_bind = |mount: &Mount| matches!(mount.kind, MountKind::Bind { .. });
@@ -82,7 +96,7 @@ impl Builder {
                 );
             }
         }
-        variables.extend(task.variables.clone());
+        variables.extend(Variables::clone(&task.variables));
         let mut command = Command::from(task.argv.clone());
         command.env.extend(variables.into_iter().map(|(key, value)| (key.into(), value.into())));
         command.user = task.user.clone().filter(|_| self.has_many_users());
@@ -121,7 +135,12 @@ impl Builder {
                 Event::Ended(exit) if exit.outcome.success() => {
                     return process.handle().kill().await;
                 }
-                Event::Ended(exit) => return Err(failure(exit.outcome)),
+                Event::Ended(exit) => {
+                    let failure = failure(exit.outcome);
+                    let Some(why) = process.diagnosis() else { return Err(failure) };
+                    let failure = failure.with_kind(why.kind()).with_cause(format!("{why:#}"));
+                    return Err(why.hint().into_iter().fold(failure, Error::with_hint));
+                }
             }
         }
     }

@@ -14,20 +14,48 @@ use super::run::Task;
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Where pip and npm install programs on the `host` image, whose own `PATH` starts with it.
 const HOST_PROGRAMS: &str = "/root/.local/bin:";
+const MAX_VARIABLE_COUNT: usize = 8192;
+/// As long as Linux takes.
+const MAX_PATH: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct Settings {
     /// The configuration of the image to be. Its layers and history are those of the first base.
     pub(super) config: Config,
     /// Its `ENV`s and `ARG`s. As in BuildKit, the later of two with one name wins.
-    pub(super) variables: Variables,
+    pub(super) variables: Arc<Variables>,
     has_own_cmd: bool,
 }
 
-pub(super) fn check_size(variables: &Variables) -> Result<()> {
-    match variables.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() {
-        ..=MAX_VARIABLES => Ok(()),
-        _ => Err(Error::new(ErrorKind::LimitReached, "the variables take over 256 KiB")),
+/// Sets variables one after another, within their limits.
+pub(super) struct Setter<'a> {
+    pub(super) variables: &'a mut Variables,
+    size: usize,
+}
+
+impl<'a> Setter<'a> {
+    pub(super) fn new(variables: &'a mut Variables) -> Self {
+        let size = variables.iter().map(|(key, value)| key.len() + value.len()).sum();
+        Self { variables, size }
+    }
+
+    pub(super) fn set(&mut self, key: &str, value: String) -> Result<()> {
+        self.size += key.len() + value.len();
+        self.size -= self.variables.insert(key.into(), value).map_or(0, |it| key.len() + it.len());
+        let over = |message| Err(Error::new(ErrorKind::LimitReached, message));
+        match (self.size, self.variables.len()) {
+            (..=MAX_VARIABLES, ..=MAX_VARIABLE_COUNT) => Ok(()),
+            (..=MAX_VARIABLES, _) => over("there are over 8,192 variables"),
+            _ => over("the variables take over 256 KiB"),
+        }
+    }
+}
+
+pub(super) fn check_label(key: &str) -> Result<()> {
+    match key.starts_with("pinfold.") {
+        true => Err(Error::invalid(format!("a build cannot set the label `{key}`"))
+            .with_cause("labels that start with `pinfold.` are pinfold's own")),
+        false => Ok(()),
     }
 }
 
@@ -46,7 +74,7 @@ impl Settings {
         // Docker's notes on how the base was made.
         config.rest.retain(|key, _| !key.starts_with("container") && !key.starts_with("moby."));
         let variables = config.config.variables().map(|(k, v)| (k.into(), v.into())).collect();
-        Self { config, variables, has_own_cmd: false }
+        Self { config, variables: Arc::new(variables), has_own_cmd: false }
     }
 
     /// Those of a stage that starts from this one.
@@ -64,9 +92,11 @@ impl Settings {
             .unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()])
     }
 
-    fn absolute(&self, path: &str) -> String {
+    fn absolute(&self, path: &str) -> Result<String> {
         let start = if path.starts_with('/') { "" } else { &self.config.config.working_dir };
-        clean(&format!("/{start}/{path}"))
+        Some(clean(&format!("/{start}/{path}")))
+            .filter(|path| path.len() <= MAX_PATH)
+            .ok_or_else(|| Error::new(ErrorKind::LimitReached, "a path takes over 4,096 bytes"))
     }
 
     fn set(&mut self, field: &str, value: impl Into<Value>) {
@@ -90,16 +120,19 @@ impl Settings {
             Instruction::Copy(mut transfer) => {
                 let written = &transfer.destination;
                 let is_directory = matches!(written.rsplit('/').next(), Some("" | "." | ".."));
-                transfer.destination = self.absolute(written) + if is_directory { "/" } else { "" };
+                transfer.destination =
+                    self.absolute(written)? + if is_directory { "/" } else { "" };
                 return Ok(Some(Action::Copy(Arc::new(transfer))));
             }
             Instruction::Run(mut run) => {
-                run.mounts.iter_mut().for_each(|mount| mount.target = self.absolute(&mount.target));
-                let (variables, workdir) = (self.variables.clone(), self.absolute("."));
+                for mount in &mut run.mounts {
+                    mount.target = self.absolute(&mount.target)?;
+                }
+                let (variables, workdir) = (self.variables.clone(), self.absolute(".")?);
                 return Ok(Some(Action::Run(Task::new(run, &shell, variables, user, workdir))));
             }
             Instruction::Workdir(path) => {
-                let destination = self.absolute(&path);
+                let destination = self.absolute(&path)?;
                 self.config.config.working_dir.clone_from(&destination);
                 let is_needed = destination != "/";
                 let make = Transfer { destination, chown: user, ..Transfer::default() };
@@ -115,9 +148,11 @@ impl Settings {
                 settings.cmd.retain(|_| self.has_own_cmd);
             }
             Instruction::Env(pairs) => {
-                self.variables.extend(pairs.iter().cloned());
-                check_size(&self.variables)?;
-                pairs.iter().for_each(|(key, value)| settings.set_variable(key, value));
+                let mut setter = Setter::new(Arc::make_mut(&mut self.variables));
+                for (key, value) in pairs {
+                    settings.set_variable(&key, &value);
+                    setter.set(&key, value)?;
+                }
             }
             Instruction::Expose(ports) => self.add("ExposedPorts", ports),
             Instruction::Healthcheck(check) => {
@@ -125,7 +160,10 @@ impl Settings {
                 let fields = numbers.chain([("Test".into(), check.test.into())]);
                 self.set("Healthcheck", fields.collect::<Map<_, _>>());
             }
-            Instruction::Label(pairs) => settings.labels.extend(pairs),
+            Instruction::Label(pairs) => {
+                pairs.iter().try_for_each(|(key, _)| check_label(key))?;
+                settings.labels.extend(pairs);
+            }
             Instruction::Maintainer(name) => {
                 drop(self.config.rest.insert("author".into(), name.into()))
             }

@@ -7,9 +7,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use pinfold_core::{Context, Digest, Error, ErrorKind, Result};
 use pinfold_dockerfile::{Glob, Source, Transfer, clean};
-use pinfold_image::{Hasher, decompress};
+use pinfold_image::Hasher;
 use pinfold_tree::tar::{self, Kind, Member};
 
+use super::packed::decompress;
 use super::tree::{Content, Tree, expand, joined, locate, resolve};
 use crate::bridge::blocking;
 
@@ -124,20 +125,17 @@ fn find(tree: &dyn Tree, transfer: &Transfer, source: &str) -> Result<Vec<Match>
 fn is_archive(tree: &dyn Tree, path: &Path) -> Result<bool> {
     let mut is_tar = false;
     tree.read(path, &|_| false, &mut |_, content| {
-        let mut magic = Vec::new();
-        content
-            .take(10)
-            .read_to_end(&mut magic)
-            .with_context(|| format!("cannot read `{}`", path.display()))?;
-        if let [0xfd, b'7', b'z', b'X', b'Z', 0, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] =
-            magic[..]
-        {
-            let message = format!("ADD cannot unpack `{}`, which is xz or bzip2", path.display());
-            return Err(Error::new(ErrorKind::Unsupported, message)
-                .with_hint("compress it with gzip or zstd, or COPY it and unpack it with RUN"));
+        let Ok(mut input) = decompress(content) else { return Ok(()) };
+        match input.fill_buf() {
+            Ok(_) => is_tar = matches!(tar::Reader::new(input).next_member(), Ok(Some(_))),
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
+                let message = format!("cannot look into `{}`", path.display());
+                return Err(Error::new(ErrorKind::LimitReached, message)
+                    .with_cause("its dictionary takes over 128 MiB")
+                    .with_hint("compress it with `xz -9` or less, or COPY it"));
+            }
+            Err(_) => {}
         }
-        let first = decompress(magic.chain(content)).map(|it| tar::Reader::new(it).next_member());
-        is_tar = matches!(first, Ok(Ok(Some(_))));
         Ok(())
     })?;
     Ok(is_tar)
@@ -201,8 +199,8 @@ impl Reader<'_> {
     }
 
     fn give(&mut self, role: Role, member: Member, content: Content<'_>) -> Result<()> {
-        // The directory whose contents are copied is not copied itself.
-        let timeless = match member.path.as_os_str().is_empty() {
+        // The directory whose contents are copied is not copied itself, as a rule.
+        let timeless = match member.path.as_os_str().is_empty() && !self.transfer.with_root {
             true => None,
             false => Some(Member { modified: Duration::ZERO, ..member.clone() }),
         };

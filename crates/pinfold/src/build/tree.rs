@@ -5,13 +5,15 @@ use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
-use pinfold_core::Result;
+use pinfold_core::{Error, ErrorKind, Result};
 use pinfold_dockerfile::Glob;
 use pinfold_tree::tar::{Kind, Member};
 use pinfold_tree::{MAX_DEPTH, too_deep};
 
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
+/// How many names a pattern may meet again, in directories that links give several paths.
+const MAX_REPEATS: usize = 1 << 16;
 
 /// The bytes of a regular file.
 pub(super) type Content<'a> = &'a mut (dyn Read + Send);
@@ -89,13 +91,22 @@ pub(super) fn locate(tree: &dyn Tree, path: &Path) -> Result<Option<Member>> {
 
 /// The paths that exist and match `pattern`, in order. With `recursive`, a `**` spans directories.
 pub(super) fn expand(tree: &dyn Tree, pattern: &str, recursive: bool) -> Result<BTreeSet<PathBuf>> {
-    let list = |path: &Path| match resolve(tree, path)? {
-        found if found.is_directory => tree.list(&found.path),
-        _ => Ok(Vec::new()),
-    };
+    let mut repeats = 0;
     let mut paths = BTreeSet::from([PathBuf::new()]);
     for part in pattern.split('/').filter(|part| !part.is_empty()) {
         let glob = Glob::is_pattern(part).then(|| Glob::new(part)).transpose()?;
+        let mut listed = BTreeSet::new();
+        let mut list = |path: &Path| {
+            let found = resolve(tree, path)?;
+            let names = if found.is_directory { tree.list(&found.path)? } else { Vec::new() };
+            repeats += if listed.insert(found.path) { 0 } else { names.len() };
+            if repeats > MAX_REPEATS {
+                let message = format!("`{pattern}` meets over 65,536 names again through links");
+                return Err(Error::new(ErrorKind::LimitReached, message)
+                    .with_hint("use fewer wildcards, or put the links in .dockerignore"));
+            }
+            Ok(names)
+        };
         let mut pending = Vec::from_iter(std::mem::take(&mut paths));
         while let Some(path) = pending.pop() {
             match &glob {
