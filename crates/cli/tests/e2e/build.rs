@@ -105,7 +105,7 @@ fn only_the_stages_that_the_target_needs_are_built() {
         ARG WORD=plain
         RUN echo $WORD >/word
         FROM 127.0.0.1:1/absent AS unneeded
-        RUN --mount=type=secret,id=a false
+        RUN --mount=type=secret,id=a,required false
         FROM base AS wanted
         COPY --from=TOOL /word /a
         COPY --from=1 /word /b
@@ -212,6 +212,58 @@ fn mounts_serve_one_step_and_stay_out_of_the_image() {
 }
 
 #[test]
+fn a_bind_mount_keeps_its_owner_and_mode() {
+    let Some(bed) = Bed::for_builds() else { return };
+    let owner = if bed.has_many_users() { "70:80" } else { "0:0" };
+    for mode in ["700", "750"] {
+        let steps = format!(
+            "RUN mkdir -m {mode} /d; echo f >/f; cp /f /s; chown {owner} /d /f /s; chmod 600 /f; chmod 4755 /s
+            FROM base
+            RUN --mount=from=base,source=/d,target=/a stat -c %a /a >/mode
+            USER app
+            RUN --mount=from=base,source=/d,target=/a,rw --mount=from=base,source=/f,target=/b,rw \\
+                --mount=from=base,source=/s,target=/c --mount=target=/context \\
+                touch /a/new && echo g >>/b && cat /c /context/Dockerfile && stat -c %u:%g:%a /a /b >/tmp/out"
+        );
+        bed.build(&steps, "").ok();
+        let owner = if bed.has_many_users() { owner } else { "70:80" };
+        assert_eq!(
+            bed.in_app("cat /mode /tmp/out"),
+            format!("{mode}\n{owner}:{mode}\n{owner}:600")
+        );
+    }
+}
+
+#[test]
+fn the_files_of_a_killed_step_are_in_the_home_until_a_prune() {
+    let Some(bed) = Bed::for_builds() else { return };
+    let staged = || fs::read_dir(bed.path("../home/staging")).unwrap().count();
+    bed.recipe("RUN <<EOF\n#!/bin/sh\necho begun; sleep 1000\nEOF");
+    let running = bed.start("build . 2>&1").until("\nbegun");
+    bed.ok("prune");
+    running.signal(Signal::KILL);
+    running.wait();
+    assert_eq!(staged(), 1);
+    bed.ok("prune");
+    assert_eq!(staged(), 0);
+}
+
+#[test]
+fn a_step_goes_without_an_optional_secret() {
+    let Some(bed) = Bed::for_builds() else { return };
+    let steps = "RUN --mount=type=secret,id=a,env=A --mount=type=ssh,required=false [ ! -e /run/secrets/a ]";
+    let notes = bed.build(steps, "-q").exits(0).stderr;
+    assert_eq!(notes.matches("Dockerfile:5: going on without").count(), 2, "{notes}");
+}
+
+#[test]
+fn a_step_that_needs_a_second_user_says_how_to_get_one() {
+    let Some(bed) = Bed::for_builds().filter(|bed| !bed.has_many_users()) else { return };
+    let error = bed.build("RUN chown 5:5 /tmp", "-q").exits(125).stderr;
+    assert!(error.contains("needed a second user") && error.contains("hint: "), "{error}");
+}
+
+#[test]
 fn a_failing_step_names_its_line_and_makes_no_image() {
     let Some(bed) = Bed::for_builds() else { return };
     let failed = bed.build("RUN echo hush\nRUN printf why; exit 3", "-q").exits(125);
@@ -230,20 +282,29 @@ fn a_failing_step_names_its_line_and_makes_no_image() {
 #[test]
 fn what_cannot_be_honoured_is_refused_before_any_step() {
     let Some(bed) = Bed::for_builds() else { return };
-    bed.write("data.xz", b"\xfd7zXZ\0\0\x04");
     for (line, words) in [
         ("FORM base", "unknown instruction"),
         ("ADD $URL /", "builds have no network"),
-        ("ADD data.xz /", "gzip or zstd"),
+        ("LABEL pinfold.on-host=true", "pinfold's own"),
         ("COPY absent /", "there is no `absent` in the context"),
         ("COPY --from=base /a /", "not an earlier stage"),
-        ("RUN --mount=type=ssh true", "not supported"),
+        ("RUN --mount=type=ssh,required true", "not supported"),
         ("RUN --mount=target=. true", "cannot replace `/`"),
         ("FROM --platform=linux/s390x base", "cannot build for"),
     ] {
         let steps = format!("ENV URL=http://127.0.0.1:1/file\n{line}");
         bed.build(&steps, "").fails_with(words).complains("Dockerfile:6: ");
     }
+    for line in ["FROM later", "COPY --from=later /a /", "RUN --mount=from=later,target=/a true"] {
+        let steps = format!("FROM base AS first\n{line}\nFROM base AS later");
+        let target = if line.starts_with("FROM") { "second" } else { "first" };
+        bed.build(
+            &steps.replace("FROM later", "FROM later AS second"),
+            &format!("--target {target}"),
+        )
+        .fails_with("Dockerfile:6: `later` is not an earlier stage");
+    }
+    bed.build("", "--label pinfold.on-host=true").fails_with("pinfold's own");
     bed.call("build -t app absent").fails_with("cannot use `absent` as the context");
     bed.call("build -t app -f absent .").fails_with("cannot read `absent`");
     bed.build("", "-t Upper").fails_with("not a valid image name");

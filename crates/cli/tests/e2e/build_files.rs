@@ -1,6 +1,6 @@
 //! `COPY` and `ADD`, and the limits of the context.
 
-use crate::bed::Bed;
+use crate::bed::{Bed, lacks};
 
 fn with_tree() -> Option<Bed> {
     let bed = Bed::for_builds()?;
@@ -92,6 +92,49 @@ fn add_unpacks_archives_and_nothing_else() {
     bed.build("ADD root.tar /\nRUN test -d /srv", "").ok();
     bed.build("ADD cut /o/", "-q").fails_with("Dockerfile:5: cannot");
     bed.build("ADD up.tar /o/", "-q").fails_with("outside the tree");
+}
+
+#[test]
+fn add_looks_into_xz_and_bzip2() {
+    let Some(bed) = with_tree().filter(|_| !lacks(&["xz", "bzip2"])) else { return };
+    for tool in ["xz", "bzip2"] {
+        let make = format!(
+            "tar -cf whole --owner 0 --group 0 -C src a.txt b.md; {tool} <src/a.txt >plain
+            (head -c 700 whole | {tool}; tail -c +701 whole | {tool}) >packed; head -c -4 packed >cut"
+        );
+        bed.script(&make).ok();
+        bed.build("ADD packed plain /o/", "").ok();
+        assert_eq!(survey(&bed, "/o", ""), "a.txt b.md plain");
+        bed.build("ADD cut /o/", "-q").fails_with("Dockerfile:5: cannot");
+    }
+    bed.script("xz --lzma2=dict=192MiB,mf=hc3 <whole >greedy").ok();
+    bed.build("ADD greedy /o/", "").fails_with("over 128 MiB");
+}
+
+#[test]
+fn the_files_that_describe_a_build_are_regular_and_inside_the_context() {
+    let bed = Bed::new();
+    bed.write("outside", "[private");
+    bed.write("context/real", "FROM scratch");
+    for (name, flags) in [
+        ("Dockerfile", ""),
+        (".dockerignore", ""),
+        ("Dockerfile.dockerignore", ""),
+        ("Dockerfile.dockerignore", "-f context/Dockerfile"),
+    ] {
+        for (make, words) in [
+            ("ln -s ../outside", "nothing inside the context"),
+            ("ln -s $PWD/../outside", "nothing inside the context"),
+            ("mkfifo", "not a regular file"),
+        ] {
+            let reset = "rm -f Dockerfile* .dockerignore; ln -s real Dockerfile";
+            bed.script(&format!("cd context; {reset}; rm -f {name}; {make} {name}")).ok();
+            let failed = bed.call(&format!("build {flags} context")).fails_with(words);
+            assert!(!failed.stderr.contains("private"), "{failed:?}");
+        }
+    }
+    bed.script("rm context/*.dockerignore").ok();
+    bed.call("build context").exits(0);
 }
 
 #[test]

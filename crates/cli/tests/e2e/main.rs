@@ -6,6 +6,7 @@ mod bed;
 mod build;
 mod build_cache;
 mod build_files;
+mod build_limits;
 mod changes;
 mod copy;
 mod crashes;
