@@ -11,6 +11,8 @@ use pinfold_core::{Context, Result};
 use tempfile::TempDir;
 
 const NAME: &str = "staging";
+/// The home may be a directory that holds the user's files too.
+const PREFIX: &str = "pinfold-step-";
 
 /// A directory that no other user can reach, and that goes when this is dropped.
 pub(super) struct Staging {
@@ -26,7 +28,7 @@ impl Staging {
             DirBuilder::new().recursive(true).mode(0o700).create(&all)?;
             let lock = File::open(&all)?;
             lock.lock_shared()?;
-            Ok(Self { dir: TempDir::new_in(&all)?, _lock: lock })
+            Ok(Self { dir: TempDir::with_prefix_in(PREFIX, &all)?, _lock: lock })
         };
         make().with_context(|| format!("cannot make a directory in `{}`", all.display()))
     }
@@ -41,7 +43,9 @@ pub(crate) fn clear(home: &Path) {
     let all = home.join(NAME);
     let Some(lock) = File::open(&all).ok().filter(|dir| dir.try_lock().is_ok()) else { return };
     for entry in fs::read_dir(&all).into_iter().flatten().flatten() {
-        let _ = fs::remove_dir_all(entry.path());
+        if entry.file_name().to_string_lossy().starts_with(PREFIX) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
     }
     // By hand, since a child that another thread is starting has a copy of the descriptor.
     let _ = lock.unlock();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pinfold_core::FileKind;
 
 use super::git::{self, fold};
-use super::judge::is_after;
+use super::judge::Dawn;
 use super::ledger::{Ledger, State};
 use super::plan::{Plan, Step};
 use super::{Omission, index};
@@ -33,6 +33,7 @@ struct Level {
 pub(super) struct Guard<'a> {
     plan: &'a Plan,
     ledger: &'a Ledger,
+    dawn: Dawn,
     /// Whole trees, by their folded names, and whether each is pinfold's home.
     trees: BTreeSet<(Vec<String>, bool)>,
     /// The directory and name of each marker that the sandbox has.
@@ -41,7 +42,7 @@ pub(super) struct Guard<'a> {
 }
 
 impl<'a> Guard<'a> {
-    pub(super) fn new(plan: &'a Plan, ledger: &'a Ledger, home: &Path) -> Self {
+    pub(super) fn new(plan: &'a Plan, ledger: &'a Ledger, dawn: Dawn, home: &Path) -> Self {
         let mounts = plan.cows.reaching(&plan.scope);
         let above = mounts.iter().flat_map(|mount| mount.host.ancestors());
         let mut worktrees: BTreeSet<&Path> = above.filter(|dir| has(dir, ".git")).collect();
@@ -60,7 +61,7 @@ impl<'a> Guard<'a> {
         let trees = named.chain([(home.into(), true)]).flat_map(|(path, is_home)| {
             git::spellings(&path).map(move |path| (path.iter().map(fold).collect(), is_home))
         });
-        Self { plan, ledger, trees: trees.collect(), markers, levels: Vec::new() }
+        Self { plan, ledger, dawn, trees: trees.collect(), markers, levels: Vec::new() }
     }
 
     /// Why a step must be left out. It is cheapest in the order of the plan.
@@ -147,7 +148,7 @@ impl<'a> Guard<'a> {
         let is_lost = |step: &Step| {
             step.after == State::Absent
                 && step.finds(FileKind::File)
-                && step.found.is_some_and(|it| !is_after(it.stamp.modified, self.ledger.since))
+                && step.found.is_some_and(|it| !self.dawn.precedes(it.stamp.modified))
                 && !self.ledger.entries.contains_key(&step.guest)
         };
         let is_new = |step: &Step| step.found.is_none() && matches!(step.after, State::File(..));

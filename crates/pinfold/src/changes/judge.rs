@@ -5,8 +5,10 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, Error, ErrorKind, FileKind, Result};
@@ -23,12 +25,14 @@ const NEWER: Fate = Fate::Leave(Omission::HostIsNewer);
 struct Judge<'a> {
     host: Host,
     ledger: &'a Ledger,
+    dawn: Dawn,
     force: bool,
 }
 
 pub(super) fn all(plan: &mut Plan, ledger: &Ledger, home: &Path, force: bool) -> Result<()> {
-    let mut judge = Judge { host: Host::default(), ledger, force };
+    let mut judge = Judge { host: Host::default(), ledger, dawn: Dawn::new(ledger.since), force };
     for mount in plan.cows.reaching(&plan.scope) {
+        judge.dawn.suit(&mount.host);
         let found = judge.host.look(&mount.host).with_context(cannot("open", &mount.host))?;
         if found.is_none_or(|found| found.kind != FileKind::Directory) {
             return Err(Error::new(ErrorKind::NotFound, cannot("apply to", &mount.host)())
@@ -41,7 +45,7 @@ pub(super) fn all(plan: &mut Plan, ledger: &Ledger, home: &Path, force: bool) ->
     }
     recognise_renames(plan, &mut judge.host);
     let paths: Vec<PathBuf> = plan.steps.keys().cloned().collect();
-    let mut guard = Guard::new(plan, ledger, home);
+    let mut guard = Guard::new(plan, ledger, judge.dawn, home);
     let bars: Vec<_> = plan.steps.iter().map(|(path, step)| guard.bars(path, step)).collect();
     for (path, barred) in paths.iter().zip(bars) {
         revise(plan, path, |plan, step| judge.decide(plan, path, step, barred))?;
@@ -84,11 +88,32 @@ fn revise(
     Ok(())
 }
 
-/// Whether a time on the host, in nanoseconds, may be after the millisecond `since`.
-pub(super) fn is_after(time: i64, since: u64) -> bool {
-    // Some filesystems keep whole seconds only.
-    let latest = if time % 1_000_000_000 == 0 { time.saturating_add(999_999_999) } else { time };
-    latest / 1_000_000 > since as i64
+/// The moment from which a time on the host may be later than the sandbox.
+#[derive(Clone, Copy)]
+pub(super) struct Dawn(i64);
+
+impl Dawn {
+    const SECOND: i64 = 1_000_000_000;
+
+    /// The end of the millisecond `since`.
+    fn new(since: u64) -> Self {
+        Self((since as i64).saturating_add(1).saturating_mul(1_000_000))
+    }
+
+    /// Moves back to the start of its second, if the filesystem of `dir` keeps whole ones only. One
+    /// time is no proof of that, as a clock that ticks 250 times a second lands on them too.
+    fn suit(&mut self, dir: &Path) {
+        let is_coarse =
+            |it: Metadata| [it.atime_nsec(), it.mtime_nsec(), it.ctime_nsec()] == [0; 3];
+        if dir.metadata().is_ok_and(is_coarse) {
+            self.0 -= self.0 % Self::SECOND;
+        }
+    }
+
+    /// Whether a time, in nanoseconds, may be after the sandbox was created.
+    pub(super) fn precedes(self, time: i64) -> bool {
+        time >= self.0
+    }
 }
 
 pub(super) fn state(host: &mut Host, path: &Path, found: Option<Found>) -> io::Result<State> {
@@ -106,7 +131,7 @@ pub(super) fn state(host: &mut Host, path: &Path, found: Option<Found>) -> io::R
 
 impl Judge<'_> {
     fn is_late(&self, found: Found) -> bool {
-        is_after(found.changed, self.ledger.since)
+        self.dawn.precedes(found.changed)
     }
 
     /// Decides a step by itself and by its directory's.
@@ -214,7 +239,7 @@ impl Judge<'_> {
         let was_seen = step.before.is_some_and(|(kind, size)| {
             kind == found.kind && (kind != FileKind::File || size == found.stamp.size)
         });
-        let is_old = !is_after(found.stamp.modified, self.ledger.since);
+        let is_old = !self.dawn.precedes(found.stamp.modified);
         let only_linked = found.kind != FileKind::Directory
             && (self.ledger.unlinked.contains(&found.stamp)
                 || found.has_other_names && is_old && !may_be_new);
