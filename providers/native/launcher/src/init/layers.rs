@@ -16,6 +16,10 @@ use crate::handoff::Descriptors;
 use crate::sys::restrict_mounts;
 use crate::warden::site;
 
+/// Room that a restart frees. On a disk with none, overlayfs would mount read-only, and the files
+/// that fill it could never be deleted.
+const SPARE_DIRS: [&str; 4] = ["spare-0", "spare-1", "spare-2", "spare-3"];
+
 /// All that must be opened while we are still the caller: no one else may enter its home.
 pub(super) struct Layers {
     /// The sandbox's directory, which serves as a place to attach things before the pivot.
@@ -103,11 +107,19 @@ impl Layers {
         if plan.restart {
             // A layer that was not durable has left a marker here, which forbids its reuse.
             remove::empty(layer[1].try_clone()?, None)?;
+            if plan.disk.is_some() {
+                // The room that this made can be used only once the journal has it.
+                fs::syncfs(&layer[1])?;
+            }
         }
         let own = [&self.scaffold].into_iter().chain(&self.image).filter(|_| scaffold);
         let lowers: Vec<_> = own.chain(lower).map(AsFd::as_fd).collect();
         let flags = if scaffold { MountAttrFlags::MOUNT_ATTR_NODEV } else { INERT };
-        mounts::overlay(&lowers, layer, plan.keep == Keep::Everything, flags)
+        let overlay = mounts::overlay(&lowers, layer, plan.keep == Keep::Everything, flags)?;
+        for name in SPARE_DIRS.iter().filter(|_| plan.disk.is_some()) {
+            let _ = fs::mkdirat(&layer[1], *name, Mode::RWXU);
+        }
+        Ok(overlay)
     }
 
     /// The root filesystem, attached where the pivot can find it.
