@@ -35,21 +35,21 @@ pub(crate) fn cold(bed: &Bed) -> Result {
 }
 
 pub(crate) fn cold_as_user(bed: &Bed) -> Result {
-    // With its keeper dismissed each time, as after half a minute without a run.
+    // With its lodger dismissed each time, as after half a minute without a run.
     let alone = bed.scratch.join("alone");
-    let without_keeper = || {
+    let without_lodger = || {
         let took = timed(|| finish(bed.pinfold_run().env("PINFOLD_HOME", &alone)))?;
         std::thread::sleep(REST);
         let posts = std::fs::read_dir(alone.join("native/cache"))?.flatten();
         let mut posts =
-            posts.filter(|entry| entry.file_name().to_string_lossy().starts_with("keeper-"));
+            posts.filter(|entry| entry.file_name().to_string_lossy().starts_with("ids-"));
         posts.try_for_each(|post| std::fs::remove_file(post.path()))?;
         Ok(took)
     };
     let [pinfold, first, kern, _] =
         Race::new("One command in a fresh sandbox, cold, as an ordinary user")
             .with("pinfold run", || finish(&mut bed.pinfold_run()))
-            .with_own_clock("pinfold run, ids not cached", without_keeper)
+            .with_own_clock("pinfold run, ids not cached", without_lodger)
             .with("kern", || finish(&mut bed.kern_run()))
             .with("bubblewrap", || finish(&mut bed.bwrap_run()))
             .run(ROUNDS, REST)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 use pinfold::units::{parse_duration, parse_size};
-use pinfold::{CommandId, Error, Mount, Need, Network, Result, SandboxId, VolumeMount, text};
+use pinfold::{CommandId, Error, Mount, Need, Result, SandboxId, VolumeMount, text};
 
 /// Run untrusted code in a sandbox
 #[derive(Parser)]
@@ -38,11 +38,13 @@ The exit status is the command's own, or 128+N for signal N, 124 on timeout, 125
 failure, and 126 or 127 when the command cannot start.")]
     Run(RunArgs),
 
-    /// Create a sandbox that lives until it is removed, and print its id
+    /// Create a sandbox that outlives this call, and print its id
     #[command(after_help = "\
 Examples:
   pinfold create --name dev --mount .:/work:rw -w /work
-  box=$(pinfold create --cpus 2 --memory 2G)")]
+  box=$(pinfold create --cpus 2 --memory 2G --allow pypi.org --ttl 2h)
+
+It is stopped after 15 idle minutes, and its files stay until it is removed.")]
     Create(CreateArgs),
 
     /// Run a command in a sandbox
@@ -81,14 +83,10 @@ Ctrl-C leaves the command running. With -i on a terminal, Ctrl-] does.")]
     },
 
     /// List sandboxes
-    #[command(after_help = "Example:\n  pinfold rm $(pinfold ls -q)")]
-    Ls {
-        /// Print only ids
-        #[arg(short, long, conflicts_with = "json")]
-        quiet: bool,
-        #[command(flatten)]
-        format: Format,
-    },
+    #[command(
+        after_help = "Example:\n  pinfold rm $(pinfold ls -q --label job=42 --state stopped)"
+    )]
+    Ls(crate::manage::ListArgs),
 
     /// List a sandbox's commands
     Ps {
@@ -135,6 +133,21 @@ Examples:
 
     /// Bring the changes to a sandbox's `cow` mounts back to the host
     Apply(crate::changes::ApplyArgs),
+
+    /// Print a URL for a server inside a sandbox
+    Port(crate::port::PortArgs),
+
+    /// Show or change what a sandbox can reach
+    Net(crate::network::NetArgs),
+
+    /// Show what a sandbox has tried to reach, and what was decided
+    Audit(crate::network::AuditArgs),
+
+    /// Give a sandbox's secrets their values again, or new ones
+    Secret(crate::network::SecretArgs),
+
+    /// Give a sandbox more time
+    Extend(crate::lifetime::ExtendArgs),
 
     /// Freeze a sandbox's processes
     Pause(Target),
@@ -237,6 +250,9 @@ pub(crate) struct RunArgs {
     /// Remove the sandbox even if it changed a `cow` mount
     #[arg(long)]
     pub(crate) rm: bool,
+    /// Add the network's audit log to this file, as lines of JSON
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub(crate) audit: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) spec: SpecArgs,
 }
@@ -366,9 +382,6 @@ pub(crate) struct SpecArgs {
     /// Limit what it stores
     #[arg(long, value_name = "SIZE", value_parser = explained(parse_size))]
     pub(crate) disk: Option<u64>,
-    /// What it can reach [default: none]
-    #[arg(long, value_name = "none|public", value_parser = explained(str::parse::<Network>))]
-    pub(crate) net: Option<Network>,
     /// Give it a GPU of this class
     #[arg(long, value_name = "CLASS")]
     pub(crate) gpu: Option<String>,
@@ -381,6 +394,10 @@ pub(crate) struct SpecArgs {
     /// Set one of the provider's own settings
     #[arg(long, value_name = "K=V", value_parser = explained(parse_pair))]
     pub(crate) option: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(crate) network: crate::network::NetworkArgs,
+    #[command(flatten)]
+    pub(crate) lifetime: crate::lifetime::LifetimeArgs,
 }
 
 /// Puts the hint into the message, which is all that clap shows.

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use clap::{Args, ValueHint};
 use pinfold::text::Printable;
 use pinfold::units::{MIB, parse_size};
-use pinfold::{Build, BuildEvent, Client, Context, Limits, Result};
+use pinfold::{Build, BuildEvent, Client, Context, Decision, Limits, Result};
 
 use crate::args::{Format, explained, parse_pair};
 use crate::foreground::Signals;
+use crate::network::{AuditFile, NetworkArgs, Remedy};
 use crate::{print, settings, stdio};
 
 /// How much of a step's output a quiet build keeps, to show if the step fails.
@@ -49,10 +50,15 @@ pub(crate) struct BuildArgs {
     /// Show no progress, and a step's output only if it fails
     #[arg(short, long)]
     quiet: bool,
+    /// Add the network's audit log to this file, as lines of JSON
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    audit: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
     steps: StepArgs,
+    #[command(flatten)]
+    network: NetworkArgs,
 }
 
 #[derive(Args)]
@@ -82,11 +88,24 @@ struct Progress {
     /// When quiet: the end of the latest step's output.
     kept: Vec<u8>,
     is_mid_line: bool,
+    audit: Option<AuditFile>,
+    /// What the latest step's network had to do with it.
+    decisions: Vec<Decision>,
+    missed_a_network: bool,
 }
 
 impl Progress {
     fn take(&mut self, event: BuildEvent<'_>) {
+        if matches!(event, BuildEvent::Step { .. }) {
+            self.decisions.clear();
+        }
         match event {
+            BuildEvent::Audit(decisions) => {
+                let written = self.audit.iter().try_for_each(|file| file.append(decisions));
+                let _ = written.map_err(|error| print::error(&error));
+                self.decisions = decisions.into();
+            }
+            BuildEvent::NoNetwork => self.missed_a_network = true,
             BuildEvent::Step { .. } if self.quiet => self.kept.clear(),
             BuildEvent::Step { number, total, text, cached } => {
                 let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -103,7 +122,7 @@ impl Progress {
                 print::note(&format!("no ARG in this build takes `--build-arg {name}`"));
             }
             BuildEvent::OmittedMount { place, mount } => print::note(&format!(
-                "{place}: going on without the optional `--mount={mount}`, as a build is given no secrets"
+                "{place}: going on without the optional `--mount={mount}`, as no secret is ever put in a sandbox"
             )),
             _ => {}
         }
@@ -125,12 +144,21 @@ impl Progress {
         self.show(if has_failed { &kept } else { &[] });
         self.end_line();
     }
+
+    fn explain_failure(&self) {
+        match self.missed_a_network {
+            true => Remedy::Flags.note_no_network(),
+            false => Remedy::Flags.note_denials(&self.decisions),
+        }
+    }
 }
 
 fn describe(args: BuildArgs) -> Result<Build> {
     let StepArgs { provider, cpus, memory, pids, disk } = args.steps;
     let (provider, limits) = settings::runner(provider, Limits { cpus, memory, pids, disk })?;
     let mut build = Build::new(args.context).no_cache(args.no_cache).pull(args.pull).limits(limits);
+    let (egress, secrets) = args.network.read()?;
+    build = secrets.into_iter().fold(build.egress(egress), Build::secret);
     build = provider.into_iter().fold(build, Build::provider);
     build = args.target.into_iter().fold(build, Build::target);
     build = args.tag.into_iter().fold(build, Build::tag);
@@ -155,7 +183,9 @@ fn describe(args: BuildArgs) -> Result<Build> {
 }
 
 pub(crate) async fn build(client: &Client, args: BuildArgs) -> Result<u8> {
-    let progress = Arc::new(Mutex::new(Progress { quiet: args.quiet, ..Progress::default() }));
+    let audit = args.audit.as_deref().map(AuditFile::open).transpose()?;
+    let progress = Progress { quiet: args.quiet, audit, ..Progress::default() };
+    let progress = Arc::new(Mutex::new(progress));
     let (format, shared) = (args.format, progress.clone());
     let build = describe(args)?
         .observe(move |event| shared.lock().unwrap_or_else(PoisonError::into_inner).take(event));
@@ -165,10 +195,16 @@ pub(crate) async fn build(client: &Client, args: BuildArgs) -> Result<u8> {
         built = client.build(build) => built,
         status = signals.ending() => return Ok(status),
     };
-    progress.lock().unwrap_or_else(PoisonError::into_inner).finish(built.is_err());
-    match (built?, format.json) {
-        (image, true) => print::json(&image)?,
-        (image, false) => print::data(&format!("{}\n", image.id))?,
+    let mut progress = progress.lock().unwrap_or_else(PoisonError::into_inner);
+    progress.finish(built.is_err());
+    match (built, format.json) {
+        (Ok(image), true) => print::json(&image)?,
+        (Ok(image), false) => print::data(&format!("{}\n", image.id))?,
+        (Err(error), _) => {
+            let status = print::error(&error);
+            progress.explain_failure();
+            return Ok(status);
+        }
     }
     Ok(0)
 }

@@ -6,12 +6,14 @@ mod changes;
 mod copy;
 mod foreground;
 mod image;
+mod lifetime;
 mod manage;
+mod network;
+mod port;
 mod print;
 mod progress;
 #[cfg(test)]
 mod reference;
-mod resolver;
 mod run;
 mod settings;
 mod state;
@@ -78,7 +80,12 @@ async fn perform(client: Client, action: Action) -> Result<u8> {
                 None => process.kill().await?,
             }
         }
-        Action::Ls { quiet, format } => manage::list(&client, quiet, format).await?,
+        Action::Ls(args) => manage::list(&client, args).await?,
+        Action::Port(args) => port::port(&client, args).await?,
+        Action::Net(args) => network::net(&client, args).await?,
+        Action::Audit(args) => network::audit(&client, args).await?,
+        Action::Secret(args) => network::secret(&client, args).await?,
+        Action::Extend(args) => lifetime::extend(&client, args).await?,
         Action::Ps { target, format } => {
             manage::commands(&client.get(&target.sandbox).await?, format).await?
         }

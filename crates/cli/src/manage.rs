@@ -2,19 +2,25 @@
 
 use std::time::UNIX_EPOCH;
 
-use pinfold::units::format_size;
-use pinfold::{Check, Client, Digest, Limit, Outcome, Result, Root, Sandbox, Verdict};
-use serde_json::json;
+use clap::Args;
+use pinfold::units::{format_duration, format_size};
+use pinfold::{
+    Care, Check, Client, Context, Digest, Filter, Limit, Opening, Outcome, Result, Root, Sandbox,
+    SandboxInfo, Spec, State, Verdict,
+};
+use serde_json::{Value, json};
 
-use crate::args::{CreateArgs, Format};
-use crate::{print, settings};
+use crate::args::{CreateArgs, Format, explained};
+use crate::{lifetime, network, print, settings};
 
 pub(crate) async fn create(client: &Client, args: CreateArgs) -> Result<()> {
-    let mut spec = settings::spec(args.spec, args.environment)?.detached();
+    let idle = settings::idle(args.spec.lifetime.idle)?;
+    let spec = settings::spec(args.spec, args.environment)?.detached();
+    let mut spec = idle.into_iter().fold(spec, Spec::idle);
     spec.id = args.id;
     let sandbox = client.create(spec).await?;
     match args.format.json {
-        true => print::json(&sandbox.inspect().await?),
+        true => inspect(&sandbox, args.format).await,
         false => print::data(&format!("{}\n", sandbox.id())),
     }
 }
@@ -51,8 +57,34 @@ fn root_name(root: &Root) -> String {
     }
 }
 
-pub(crate) async fn list(client: &Client, quiet: bool, format: Format) -> Result<()> {
-    let sandboxes = client.list().await?;
+#[derive(Args)]
+pub(crate) struct ListArgs {
+    /// Print only ids
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+    /// Show only those with this label, of any value if none is given; all must match
+    #[arg(long, value_name = "K[=V]")]
+    label: Vec<String>,
+    /// Show only those in one of these states
+    #[arg(long, value_delimiter = ',', value_parser = explained(str::parse::<State>))]
+    state: Vec<State>,
+    /// Show only this provider's
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub(crate) async fn list(client: &Client, args: ListArgs) -> Result<()> {
+    let ListArgs { quiet, label, state, provider, format } = args;
+    let mut filter = Filter::default();
+    for label in label {
+        let (key, value) =
+            label.split_once('=').map_or((&*label, None), |(key, it)| (key, Some(it)));
+        filter.labels.push((key.into(), value.map(Into::into)));
+    }
+    (filter.states, filter.provider) = (state, provider);
+    let sandboxes = client.list_where(&filter).await?;
     if format.json {
         return print::json(&sandboxes);
     }
@@ -68,10 +100,12 @@ pub(crate) async fn list(client: &Client, quiet: bool, format: Format) -> Result
             info.state.to_string(),
             age(info.created_ms),
             root,
+            Vec::from_iter(info.spec.labels.iter().map(|(key, it)| format!("{key}={it}")))
+                .join(","),
         ]
     });
     print::table(
-        [["ID", "NAME", "PROVIDER", "STATE", "AGE", "IMAGE"].map(String::from)]
+        [["ID", "NAME", "PROVIDER", "STATE", "AGE", "IMAGE", "LABELS"].map(String::from)]
             .into_iter()
             .chain(rows),
     )
@@ -98,11 +132,13 @@ pub(crate) async fn inspect(sandbox: &Sandbox, format: Format) -> Result<()> {
     fn limit<T>(limit: Option<Limit<T>>, show: impl Fn(T) -> String) -> Option<String> {
         limit.map(|limit| format!("{} ({})", show(limit.value), limit.enforcement))
     }
-    let info = sandbox.inspect().await?;
+    let (info, care) = (sandbox.inspect().await?, sandbox.care().await?);
     if format.json {
-        return print::json(&info);
+        return print::json(&to_json(&info, &care)?);
     }
+    let (egress, idle) = (info.spec.egress(), info.spec.idle_limit());
     let (spec, limits) = (info.spec, info.limits);
+    let has_limit = idle.is_some() || care.deadline_ms.is_some();
     let mut rows = vec![
         ("id", Some(info.id.to_string())),
         ("name", info.name),
@@ -111,11 +147,14 @@ pub(crate) async fn inspect(sandbox: &Sandbox, format: Format) -> Result<()> {
         ("isolation", Some(info.isolation.to_string())),
         ("lifetime", Some(spec.lifetime.to_string())),
         ("age", Some(age(info.created_ms))),
+        ("time left", care.deadline_ms.map(lifetime::left)),
+        ("idle limit", idle.map(format_duration)),
+        ("on timeout", has_limit.then(|| spec.on_timeout.to_string())),
+        ("timed out", care.timed_out),
         ("image", Some(root_name(&spec.root))),
         ("image id", spec.origin.image.map(|id| id.to_string())),
         ("user", spec.user),
         ("workdir", spec.workdir.map(|dir| dir.display().to_string())),
-        ("network", Some(spec.network.to_string())),
         ("cpus", limit(limits.cpus, |cpus| cpus.to_string())),
         ("memory", limit(limits.memory, format_size)),
         ("pids", limit(limits.pids, |pids| pids.to_string())),
@@ -129,9 +168,33 @@ pub(crate) async fn inspect(sandbox: &Sandbox, format: Format) -> Result<()> {
         let mode = if it.read_only { ":ro" } else { "" };
         ("volume", Some(format!("{}:{}{mode}", it.name, it.guest.display())))
     }));
+    rows.extend(network::policy_rows(&egress).map(|(key, value)| (key, Some(value))));
+    rows.extend(spec.secrets.iter().map(|it| {
+        let is_missing = care.missing_secrets.contains(&it.variable);
+        ("secret", Some(format!("{it}{}", if is_missing { " (must be given again)" } else { "" })))
+    }));
+    rows.extend(
+        care.ports.iter().map(|it| ("port", Some(format!("{} at {}", it.port, it.address)))),
+    );
+    rows.push(("fault", care.fault.map(|fault| format!("{fault:#}"))));
     rows.extend(spec.env.keys().map(|key| ("env", Some(key.clone()))));
     rows.extend(spec.labels.iter().map(|(key, value)| ("label", Some(format!("{key}={value}")))));
     print::table(rows.into_iter().filter_map(|(key, value)| Some([key.into(), value?])))
+}
+
+/// Without the ports' tokens, since this is what people paste into a report.
+fn to_json(info: &SandboxInfo, care: &Care) -> Result<Value> {
+    let Care { deadline_ms, timed_out, missing_secrets, ports, fault, .. } = care;
+    let port =
+        |it: &Opening| json!({ "port": it.port, "access": it.access, "address": it.address });
+    let mut object = serde_json::to_value(info).context("cannot write JSON")?;
+    object["idle_ms"] = json!(info.spec.idle_limit().map(|limit| limit.as_millis() as u64));
+    object["deadline_ms"] = json!(deadline_ms);
+    object["timed_out"] = json!(timed_out);
+    object["missing_secrets"] = json!(missing_secrets);
+    object["ports"] = ports.iter().map(port).collect();
+    object["fault"] = json!(fault);
+    Ok(object)
 }
 
 pub(crate) async fn stats(sandbox: &Sandbox, format: Format) -> Result<()> {

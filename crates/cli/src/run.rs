@@ -1,10 +1,12 @@
 //! `run`, `exec`, `shell` and `attach`.
 
+use pinfold::units::now_ms;
 use pinfold::{Client, Command, CommandId, Remains, Result, Sandbox};
 use serde_json::json;
 
 use crate::args::{AttachArgs, CommandArgs, Environment, ExecArgs, Format, RunArgs, ShellArgs};
 use crate::foreground::{Foreground, Signals, give_up};
+use crate::network::{AuditFile, Remedy};
 use crate::{print, settings, terminal};
 
 fn command(args: &CommandArgs) -> Command {
@@ -34,7 +36,22 @@ fn foreground(command: &Command, format: Format) -> Foreground {
     }
 }
 
-async fn run_in(sandbox: &Sandbox, mut command: Command, format: Format) -> Result<u8> {
+async fn run_in(
+    sandbox: &Sandbox,
+    command: Command,
+    format: Format,
+    remedy: Remedy<'_>,
+) -> Result<u8> {
+    let began_ms = now_ms();
+    let status = follow(sandbox, command, format).await?;
+    // Not after a signal: the user wants to leave, and the sandbox may not be answering.
+    if (1..=128).contains(&status) {
+        remedy.explain(sandbox, began_ms).await;
+    }
+    Ok(status)
+}
+
+async fn follow(sandbox: &Sandbox, mut command: Command, format: Format) -> Result<u8> {
     let foreground = foreground(&command, format);
     let mut signals = Signals::catch(foreground.terminal)?;
     let handle = sandbox.process(command.id.get_or_insert_with(CommandId::random).clone());
@@ -54,12 +71,16 @@ pub(crate) async fn run(client: &Client, args: RunArgs) -> Result<u8> {
     if !command.argv.is_empty() {
         command.validate()?;
     }
+    let audit = args.audit.as_deref().map(AuditFile::open).transpose()?;
     let sandbox =
         client.create(settings::spec(args.spec, args.environment)?.keep_changes(!args.rm)).await?;
     if command.argv.is_empty() {
         command.argv = sandbox.default_command().await?.argv;
     }
-    let status = run_in(&sandbox, command, args.command.format).await;
+    let mut status = run_in(&sandbox, command, args.command.format, Remedy::Flags).await;
+    if let Some(file) = audit {
+        status = sandbox.audit(0).await.and_then(|decisions| file.append(&decisions)).and(status);
+    }
     let id = sandbox.id().clone();
     if sandbox.release().await? == Remains::Kept {
         print::note(&format!(
@@ -77,7 +98,7 @@ pub(crate) async fn exec(client: &Client, args: ExecArgs) -> Result<u8> {
     command.id = args.id;
     let format = args.command.format;
     if !args.detach {
-        return run_in(&sandbox, command, format).await;
+        return run_in(&sandbox, command, format, Remedy::Net(&args.target.sandbox)).await;
     }
     let foreground = foreground(&command, format);
     let process = sandbox.spawn(command).await?;
@@ -93,7 +114,7 @@ pub(crate) async fn shell(client: &Client, args: ShellArgs) -> Result<u8> {
     let best = Command::shell("if command -v bash >/dev/null; then exec bash; else exec sh; fi");
     let mut command = with_environment(best.stdin(), args.environment);
     command.terminal = terminal::is_present().then(terminal::size);
-    run_in(&client.get(&args.target.sandbox).await?, command, Format::default()).await
+    follow(&client.get(&args.target.sandbox).await?, command, Format::default()).await
 }
 
 pub(crate) async fn attach(client: &Client, args: AttachArgs) -> Result<u8> {

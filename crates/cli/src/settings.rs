@@ -6,22 +6,27 @@ use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::LazyLock;
+use std::time::Duration;
 use std::{env, fs};
 
-use pinfold::units::{MIB, parse_size};
+use pinfold::units::{MIB, parse_duration, parse_size};
 use pinfold::{Client, ClientBuilder, Context, Error, Limits, Result, Spec, text};
 
 use crate::args::{Environment, SpecArgs};
 use crate::image::RegistryArgs;
-use crate::{progress, resolver};
+use crate::lifetime::parse_idle;
+use crate::{print, progress};
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 13] = [
     "provider",
     "image",
     "cpus",
     "memory",
     "pids",
     "disk",
+    "idle",
+    "max-sandboxes",
+    "queue-timeout",
     "store-size",
     "mirrors",
     "insecure-registries",
@@ -29,8 +34,8 @@ const KEYS: [&str; 10] = [
 ];
 const LISTS: [&str; 2] = ["mirrors", "insecure-registries"];
 
-/// The commands that may add to the store, besides `image`. A bad setting stops no other.
-const FILLING: [&str; 5] = ["run", "create", "build", "snapshot", "fork"];
+/// The commands that use the client's settings, besides `image`. A bad setting stops no other.
+const CONFIGURED: [&str; 7] = ["run", "create", "build", "snapshot", "fork", "start", "net"];
 
 static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(Settings::load);
 
@@ -180,18 +185,28 @@ fn store_size(text: &str) -> Result<u64> {
 
 /// The client for the command with this name.
 pub(crate) fn client_for(action: &OsStr) -> Result<Client> {
-    match FILLING.iter().any(|name| action == *name) {
+    match CONFIGURED.iter().any(|name| action == *name) {
         true => client(&RegistryArgs::default(), &[]),
-        false => Client::new(),
+        false => builder().build(),
     }
+}
+
+fn builder() -> ClientBuilder {
+    Client::builder().on_notice(|notice| print::note(&notice.to_string()))
+}
+
+/// How long a detached sandbox may be idle, if the user has chosen.
+pub(crate) fn idle(flag: Option<Duration>) -> Result<Option<Duration>> {
+    Settings::get()?.choose(flag, "idle", parse_idle)
 }
 
 pub(crate) fn client(flags: &RegistryArgs, mirrors: &[String]) -> Result<Client> {
     let settings = Settings::get()?;
-    let client = Client::builder().on_progress(|transfer, progress| {
-        resolver::use_built_in();
-        progress::show(transfer, progress);
-    });
+    let client = builder().on_progress(progress::show);
+    let ceiling = settings.choose(None, "max-sandboxes", number)?;
+    let client = ceiling.into_iter().fold(client, ClientBuilder::max_sandboxes);
+    let patience = settings.choose(None, "queue-timeout", parse_duration)?;
+    let client = patience.into_iter().fold(client, ClientBuilder::queue_timeout);
     let size = settings.choose(None, "store-size", store_size)?;
     let client = size.into_iter().fold(client, ClientBuilder::store_size);
     let client = settings.list(mirrors, "mirrors")?.into_iter().fold(client, ClientBuilder::mirror);
@@ -218,7 +233,9 @@ pub(crate) fn spec(args: SpecArgs, environment: Environment) -> Result<Spec> {
     spec.name = args.name;
     spec.needs = args.need;
     spec.mounts = args.mount;
-    spec.network = args.net.unwrap_or_default();
+    let (egress, secrets) = args.network.read()?;
+    spec = args.lifetime.apply(spec.with_egress(egress));
+    spec.secrets = secrets;
     spec.gpu = args.gpu;
     spec.region = args.region;
     spec.labels.extend(args.label);

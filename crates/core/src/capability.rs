@@ -77,6 +77,14 @@ keywords! {
         Diff = "diff",
         /// Named volumes that outlive sandboxes.
         Volume = "volume",
+        /// Allowing and denying hosts and ports, on a running sandbox too, with an audit log.
+        NetworkRules = "network-rules",
+        /// Credentials that a sandbox can use without seeing them.
+        Secret = "secret",
+        /// Reaching a server inside from the host.
+        Port = "port",
+        /// A time to live, and a limit on idleness.
+        Timeout = "timeout",
     }
 }
 

@@ -9,12 +9,16 @@ mod chunk;
 mod command;
 mod connection;
 mod digest;
+mod egress;
 mod error;
 mod file;
 mod id;
 mod info;
+mod lifetime;
 mod mount;
+mod outpost;
 mod provider;
+mod rule;
 mod spec;
 mod state;
 pub mod text;
@@ -29,13 +33,17 @@ pub use chunk::Chunk;
 pub use command::{Channel, Command, CommandInfo, Control, Event, Exit, Outcome, TerminalSize};
 pub use connection::{Attachment, ByteStream, Connection, Input, Stream};
 pub use digest::Digest;
+pub use egress::{Egress, Network, Secret};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use file::{Change, ChangeKind, FileInfo, FileKind, os_path};
 pub use id::{CommandId, SandboxId, VolumeName};
 pub use info::{Check, Enforcement, Limit, LimitsInForce, SandboxInfo, State, Stats, Verdict};
+pub use lifetime::{Lifetime, OnTimeout};
 pub use mount::{Mount, MountMode, VolumeMount};
+pub use outpost::{Activity, Capture, Outpost, inside};
 pub use provider::{Created, Lease, Provider, Remains};
-pub use spec::{Lifetime, Limits, Network, Origin, Root, Spec};
+pub use rule::{Cidr, HostName, Hosts, Rule};
+pub use spec::{Limits, Origin, Root, Spec};
 pub use state::{
     Contents, DiffEvent, Difference, DifferenceKind, Import, LayerCache, Part, Still, Version,
     VolumeInfo, Volumes,

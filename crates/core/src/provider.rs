@@ -3,8 +3,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::{
-    Capabilities, Check, Connection, Error, ErrorKind, LayerCache, Result, SandboxId, SandboxInfo,
-    Spec, Stats, Still, Volumes,
+    Capabilities, Check, Connection, Error, ErrorKind, LayerCache, Outpost, Result, SandboxId,
+    SandboxInfo, Spec, State, Stats, Still, Volumes,
 };
 
 /// A sandbox that is ready for commands.
@@ -46,6 +46,21 @@ pub trait Provider: Send + Sync {
     /// A create is about to follow. Begins, without waiting, what it would need whatever its spec.
     fn prepare(&self) {}
 
+    /// Says what is too scarce just now for a start, which then waits in the queue. `is_new` is
+    /// false for a sandbox that has its files already.
+    async fn shortage(&self, _spec: &Spec, _is_new: bool) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// The sandboxes that have processes, and so count against a ceiling.
+    async fn active(&self) -> Result<Vec<SandboxId>> {
+        let all = self.list().await?.into_iter();
+        Ok(all
+            .filter(|it| !matches!(it.state, State::Stopped | State::Lost))
+            .map(|it| it.id)
+            .collect())
+    }
+
     /// Makes a sandbox under `id`.
     ///
     /// A known `id` makes nothing: with the same spec this connects, and with another it is a
@@ -82,7 +97,8 @@ pub trait Provider: Send + Sync {
         Err(unsupported("resume"))
     }
 
-    /// Ends a detached sandbox's processes. Needs [`Feature::Stop`](crate::Feature::Stop).
+    /// Ends a sandbox's processes. A tied one keeps only what would outlive its owner.
+    /// Needs [`Feature::Stop`](crate::Feature::Stop).
     async fn stop(&self, _id: &SandboxId) -> Result<()> {
         Err(unsupported("stop"))
     }
@@ -102,6 +118,11 @@ pub trait Provider: Send + Sync {
     /// Present if its images come from the local store. The client then pulls them, and names the
     /// one to use in [`Spec::origin`].
     fn layer_cache(&self) -> Option<&dyn LayerCache> {
+        None
+    }
+
+    /// Present if pinfold is to give its sandboxes their network, previews and timeouts.
+    fn outpost(&self) -> Option<&dyn Outpost> {
         None
     }
 

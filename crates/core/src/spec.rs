@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::command::check_variable;
 use crate::id::check_name;
-use crate::text::keywords;
 use crate::units::{MIB, format_size};
 use crate::{
-    Digest, Error, Feature, Mount, MountMode, Need, Result, SandboxId, VolumeMount, VolumeName,
+    Digest, Egress, Error, Feature, Lifetime, Mount, MountMode, Need, Network, OnTimeout, Result,
+    Rule, SandboxId, Secret, VolumeMount, VolumeName, inside,
 };
 
 const MIN_MEMORY: u64 = 4 * MIB;
@@ -16,6 +16,21 @@ const MIN_DISK: u64 = 8 * MIB;
 const MIN_CPUS: f64 = 0.01;
 const MAX_PIDS: u32 = 1 << 22;
 const MAX_MOUNTS: usize = 200;
+const MAX_SECRETS: usize = 100;
+
+/// Between them, these reach OpenSSL, Go, curl, git, pip, uv, Requests, Node, Deno, cargo and AWS.
+const TRUST_VARIABLES: [&str; 10] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "DENO_CERT",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+];
 
 /// What a sandbox's files start from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,30 +57,8 @@ pub struct Origin {
     pub image: Option<Digest>,
     /// For a fork: when the first of its line was created, in milliseconds since the Unix epoch.
     pub forked_from_ms: Option<u64>,
-}
-
-keywords! {
-    /// What a sandbox can reach beyond its own loopback.
-    #[derive(Default)]
-    Network, "network mode" {
-        /// Nothing.
-        #[default]
-        None = "none",
-        /// Public addresses.
-        Public = "public",
-    }
-}
-
-keywords! {
-    /// How long a sandbox lives.
-    #[derive(Default)]
-    Lifetime, "lifetime" {
-        /// Until its handle is dropped or the process that made it dies.
-        #[default]
-        Tied = "tied",
-        /// Until it is removed.
-        Detached = "detached",
-    }
+    /// Whether it is given authorities to trust besides its image's: for secrets, or a company's.
+    pub adds_trust: bool,
 }
 
 /// The limits that the user named. Each is hard or refused; one left out gets a safe default.
@@ -103,8 +96,14 @@ pub struct Spec {
     pub mounts: Vec<Mount>,
     /// Named volumes that it sees.
     pub volumes: Vec<VolumeMount>,
-    /// What it can reach.
+    /// What it can reach, before any rule.
     pub network: Network,
+    /// What it can reach besides.
+    pub allow: Vec<Rule>,
+    /// What it cannot reach, whatever allowed it.
+    pub deny: Vec<Rule>,
+    /// The credentials that it can use, and not see.
+    pub secrets: Vec<Secret>,
     /// Variables for every command, over the image's.
     pub env: BTreeMap<String, String>,
     /// Where commands start. It is made if it is missing.
@@ -121,6 +120,12 @@ pub struct Spec {
     pub region: Option<String>,
     /// How long it lives.
     pub lifetime: Lifetime,
+    /// How long after its creation it times out, in milliseconds.
+    pub ttl_ms: Option<u64>,
+    /// How long it may be idle, in milliseconds; 0 is for ever. See [`Spec::idle_limit`].
+    pub idle_ms: Option<u64>,
+    /// What happens when it times out.
+    pub on_timeout: OnTimeout,
     /// Whether a tied sandbox that changed a `cow` mount is kept, stopped, when its owner ends.
     pub keep_changes: bool,
     /// Where its files came from, once it exists.
@@ -216,6 +221,42 @@ impl Spec {
         Self { network, ..self }
     }
 
+    /// Lets it reach some hosts.
+    pub fn allow(mut self, rule: Rule) -> Self {
+        self.allow.push(rule);
+        self
+    }
+
+    /// Keeps it from some hosts.
+    pub fn deny(mut self, rule: Rule) -> Self {
+        self.deny.push(rule);
+        self
+    }
+
+    /// Lets it use a secret, and reach the secret's host: on port 443, unless another is named.
+    pub fn secret(mut self, secret: Secret) -> Self {
+        self.secrets.push(secret);
+        self
+    }
+
+    /// Replaces its whole network policy.
+    pub fn with_egress(self, Egress { network, allow, deny }: Egress) -> Self {
+        Self { network, allow, deny, ..self }
+    }
+
+    /// Its network policy.
+    pub fn egress(&self) -> Egress {
+        Egress { network: self.network, allow: self.allow.clone(), deny: self.deny.clone() }
+    }
+
+    /// The variables that a provider gives every command, each over those before it.
+    pub fn variables(&self) -> impl Iterator<Item = (String, String)> {
+        let trust = TRUST_VARIABLES.iter().filter(|_| self.origin.adds_trust);
+        let trust = trust.map(|name| (name.to_string(), inside::TRUST_FILE.into()));
+        let placeholders = self.secrets.iter().map(|it| (it.variable.clone(), it.placeholder()));
+        trust.chain(placeholders).chain(self.env.clone())
+    }
+
     /// Sets a variable for every command.
     pub fn env(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.env.insert(key.into(), value.into());
@@ -244,11 +285,6 @@ impl Spec {
         self
     }
 
-    /// Lets the sandbox outlive its handle and this process.
-    pub fn detached(self) -> Self {
-        Self { lifetime: Lifetime::Detached, ..self }
-    }
-
     /// Keeps a tied sandbox, stopped, if it has changed a `cow` mount when its owner ends.
     pub fn keep_changes(self, keep_changes: bool) -> Self {
         Self { keep_changes, ..self }
@@ -263,11 +299,18 @@ impl Spec {
             limits: Limits { cpus, memory, pids, disk },
             mounts,
             volumes,
-            network,
+            secrets,
             gpu,
             region,
             lifetime,
             keep_changes,
+            // These have lists of their own, which are added below.
+            network: _,
+            allow: _,
+            deny: _,
+            ttl_ms: _,
+            idle_ms: _,
+            on_timeout: _,
             id: _,
             name: _,
             provider: _,
@@ -296,13 +339,14 @@ impl Spec {
             (mounted(MountMode::CopyOnWrite), Feature::MountCow),
             (mounted(MountMode::CopyOnWrite) && *keep_changes, Feature::Stop),
             (!volumes.is_empty(), Feature::Volume),
-            (*network == Network::Public, Feature::PublicNetwork),
+            (!secrets.is_empty(), Feature::Secret),
             (gpu.is_some(), Feature::Gpu),
             (region.is_some(), Feature::Region),
             (*lifetime == Lifetime::Detached, Feature::Detach),
         ];
-        let implied = implied.into_iter().filter_map(|(asked, need)| asked.then_some(need.into()));
-        needs.iter().copied().chain(implied)
+        let implied = implied.into_iter().filter_map(|(asked, need)| asked.then_some(need));
+        let implied = implied.chain(self.egress().demands()).chain(self.timeout_demands());
+        needs.iter().copied().chain(implied.map(Into::into))
     }
 
     /// Rejects what no provider could honour.
@@ -313,6 +357,19 @@ impl Spec {
             .try_for_each(|(key, value)| check_variable(key.as_ref(), value.as_ref()))?;
         self.workdir.iter().try_for_each(|dir| check_guest_path("working directory", dir))?;
         self.limits.validate()?;
+        self.egress().validate()?;
+        if self.secrets.len() > MAX_SECRETS {
+            let message = format!("a sandbox can have at most {MAX_SECRETS} secrets");
+            return Err(Error::invalid(message));
+        }
+        if let Some(secret) = self.secrets.iter().find(|it| self.env.contains_key(&it.variable)) {
+            let message = format!("`{}` is both a secret and a plain variable", secret.variable);
+            return Err(Error::invalid(message).with_hint("leave it out of `--env`"));
+        }
+        if self.ttl_ms == Some(0) {
+            return Err(Error::invalid("a time to live must be longer than 0")
+                .with_hint("leave it out for none"));
+        }
         let mounts = self.mounts.iter().map(|mount| &mount.guest);
         let places: Vec<_> = mounts.chain(self.volumes.iter().map(|it| &it.guest)).collect();
         if places.len() > MAX_MOUNTS {

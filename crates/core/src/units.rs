@@ -81,6 +81,27 @@ pub fn format_size(bytes: u64) -> String {
     }
 }
 
+/// Writes a duration in at most two units, such as `45s`, `15m` or `1h30m`.
+pub fn format_duration(duration: Duration) -> String {
+    const UNITS: [(u128, &str); 5] =
+        [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")];
+    let mut rest = duration.as_millis();
+    let largest = UNITS.iter().position(|(unit, _)| rest >= *unit).unwrap_or(3);
+    let mut text = String::new();
+    for (unit, name) in UNITS[largest..].iter().take(if largest < 3 { 2 } else { 1 }) {
+        if rest >= *unit || text.is_empty() {
+            text += &format!("{}{name}", rest / unit);
+        }
+        rest %= unit;
+    }
+    text
+}
+
+/// The time, in milliseconds since the Unix epoch.
+pub fn now_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -103,6 +124,12 @@ mod tests {
         for text in ["", "s", "-1", "1h30", "1 2s", "5x", "inf", &"9".repeat(30)] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn durations_are_written_briefly() {
+        let written = [0, 250, 1500, 900_000, 5_430_000].map(Duration::from_millis);
+        assert_eq!(written.map(format_duration), ["0s", "250ms", "1s", "15m", "1h30m"]);
     }
 
     #[test]

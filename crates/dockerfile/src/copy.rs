@@ -89,8 +89,8 @@ fn local(source: String) -> Result<String> {
         .any(|it| source.starts_with(it))
     {
         true => Err(unsupported("a URL or a git repository as a source")
-            .with_cause("builds have no network")
-            .with_hint("download it into the context, and copy it from there")),
+            .with_cause("only RUN has a network")
+            .with_hint("fetch it in a RUN, or download it into the context")),
         false => Ok(source),
     }
 }

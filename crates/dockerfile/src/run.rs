@@ -16,6 +16,8 @@ pub struct Run {
     pub command: CommandLine,
     /// Whether the command is the text of a program with a `#!` line.
     pub is_script: bool,
+    /// Whether it asks for no network.
+    pub is_offline: bool,
     /// What is mounted meanwhile.
     pub mounts: Vec<Mount>,
     /// The optional `secret` and `ssh` mounts, which it goes without.
@@ -83,8 +85,9 @@ impl Run {
             if let Some(value) =
                 statement.value(flag, expander)?.filter(|it| !honoured.contains(&&**it))
             {
-                return Err(unsupported(format_args!("`--{flag}={value}`"))
-                    .with_cause("every step runs in a sandbox, with no network"));
+                return Err(unsupported(format_args!("`--{flag}={value}`")).with_cause(
+                    "every step runs in a sandbox, with the network that the build is given",
+                ));
             }
         }
         if statement.values("mount").count() > MAX_MOUNTS {
@@ -105,9 +108,10 @@ impl Run {
             }
             _ => (CommandLine::Shell(statement.with_heredocs()), false),
         };
+        let is_offline = statement.value("network", expander)?.is_some_and(|it| it == "none");
         match command == CommandLine::Exec(Vec::new()) {
             true => Err(Error::invalid("RUN needs a command")),
-            false => Ok(Self { command, is_script, mounts, omitted }),
+            false => Ok(Self { command, is_script, is_offline, mounts, omitted }),
         }
     }
 }

@@ -57,6 +57,10 @@ impl Jobs {
         self.slots.get(&number).is_some_and(|slot| slot.job.stores)
     }
 
+    pub(crate) fn any_running(&self) -> bool {
+        !self.by_leader.is_empty()
+    }
+
     /// The job whose leader was `pid`.
     pub(crate) fn bereave(&mut self, pid: i32) -> Option<&mut Job> {
         let number = self.by_leader.remove(&pid)?;

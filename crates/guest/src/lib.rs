@@ -11,6 +11,7 @@ mod files;
 mod job;
 mod jobs;
 mod log;
+mod network;
 mod pause;
 mod peer;
 mod pipes;

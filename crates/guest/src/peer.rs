@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, ErrorKind::WouldBlock, IoSlice, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use pinfold_core::Chunk;
-use pinfold_wire::{Header, Hello, Kind, Reply, encode};
+use pinfold_wire::{Header, Hello, Kind, Reply, SocketKind, encode};
 use rustix::io::Errno;
-use rustix::net::{self, SendAncillaryBuffer, SendFlags};
+use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 /// The hosts that are connected, by number.
 pub(crate) type Peers = BTreeMap<u64, Peer>;
@@ -107,6 +109,18 @@ impl Peer {
         payload.len()
     }
 
+    /// Sends [`Reply::Done`] with `sockets`. A host that is behind with its reading gets none.
+    pub(crate) fn pass(&mut self, stream: u32, sockets: &[OwnedFd]) {
+        let payload = encode(&Reply::Done);
+        let header = Header { len: payload.len(), stream, kind: Kind::Reply }.encode();
+        let sockets: Vec<_> = sockets.iter().map(AsFd::as_fd).collect();
+        let mut space =
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(SocketKind::AT_ONCE))];
+        let mut extras = SendAncillaryBuffer::new(&mut space);
+        extras.push(SendAncillaryMessage::ScmRights(&sockets));
+        self.write_with(&header, &payload, &mut extras);
+    }
+
     /// Sends a stream's final reply.
     pub(crate) fn finish(&mut self, stream: u32, reply: &Reply) {
         self.reply(stream, reply);
@@ -118,21 +132,24 @@ impl Peer {
         if self.backlog.is_empty() {
             return false;
         }
-        let sent = self.try_send(&self.backlog, &[]);
+        let sent = self.try_send(&self.backlog, &[], &mut SendAncillaryBuffer::default());
         self.backlog.drain(..sent);
         self.backlog.is_empty()
     }
 
     fn write(&mut self, head: &[u8], body: &[u8]) {
-        let sent = if self.is_congested() { 0 } else { self.try_send(head, body) };
+        self.write_with(head, body, &mut SendAncillaryBuffer::default());
+    }
+
+    fn write_with(&mut self, head: &[u8], body: &[u8], extras: &mut SendAncillaryBuffer) {
+        let sent = if self.is_congested() { 0 } else { self.try_send(head, body, extras) };
         self.backlog.extend_from_slice(&head[sent.min(head.len())..]);
         self.backlog.extend_from_slice(&body[sent.saturating_sub(head.len())..]);
     }
 
-    fn try_send(&self, head: &[u8], body: &[u8]) -> usize {
+    fn try_send(&self, head: &[u8], body: &[u8], extras: &mut SendAncillaryBuffer) -> usize {
         let parts = [IoSlice::new(head), IoSlice::new(body)];
-        let mut no_extras = SendAncillaryBuffer::default();
-        match net::sendmsg(self.socket.get_ref(), &parts, &mut no_extras, SendFlags::NOSIGNAL) {
+        match net::sendmsg(self.socket.get_ref(), &parts, extras, SendFlags::NOSIGNAL) {
             Ok(sent) => sent,
             Err(Errno::AGAIN) => 0,
             // Bytes are lost, so the stream must end. The read side then drops this peer.

@@ -96,13 +96,17 @@ pub(crate) fn shm_bytes() -> u64 {
     rustix::fs::statvfs("/dev/shm").map_or(0, |shm| (shm.f_blocks - shm.f_bfree) * shm.f_frsize)
 }
 
+/// The CPU time of all processes so far, the dead ones too.
+pub(crate) fn cpu_ms() -> u64 {
+    let living: u64 = pids().into_iter().map(stat).map(|it| it.own_time + it.reaped_time).sum();
+    (stat(1).reaped_time + living) * 1000 / rustix::param::clock_ticks_per_second()
+}
+
 pub(crate) fn stats(except: Option<i32>) -> Stats {
     let pids: Vec<i32> = pids().into_iter().filter(|pid| Some(*pid) != except).collect();
-    let all: Vec<Stat> = pids.iter().map(|pid| stat(*pid)).collect();
-    let ticks = stat(1).reaped_time + all.iter().map(|s| s.own_time + s.reaped_time).sum::<u64>();
     Stats {
-        cpu_ms: ticks * 1000 / rustix::param::clock_ticks_per_second(),
+        cpu_ms: cpu_ms(),
         memory_bytes: memory(&pids).1,
-        pids: all.iter().map(|stat| stat.threads as u32).sum(),
+        pids: pids.iter().map(|pid| stat(*pid).threads as u32).sum(),
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use pinfold_core::{Channel, Chunk, Context, Control, Error, ErrorKind, Outcome, Result};
+use pinfold_core::{Activity, Channel, Chunk, Context, Control, Error, ErrorKind, Outcome, Result};
 use pinfold_wire::{Kind, Reply, Request, decode};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
@@ -17,11 +17,12 @@ use crate::child::{Child, Work};
 use crate::clock::Clock;
 use crate::job::{Job, Label, Port, Start};
 use crate::jobs::Jobs;
+use crate::network::Unrouted;
 use crate::pause::Pause;
 use crate::peer::{Address, Peer, Peers};
 use crate::spare::Spare;
 use crate::watchdog::Watchdog;
-use crate::{Config, Workload, procs, sweep, sys};
+use crate::{Config, Workload, network, procs, sweep, sys};
 
 /// How many children are reaped in one turn, so that a storm of orphans cannot hold the loop.
 const REAP_BATCH: usize = 256;
@@ -80,6 +81,9 @@ pub(crate) struct Server {
     /// The last number given to a peer or a job.
     serial: u64,
     clock: Clock,
+    /// When a command or file operation last ended.
+    last_work: Duration,
+    unrouted: Unrouted,
     spare: Spare,
     /// Present while the user has paused the workload, or any host holds it still.
     pause: Option<Pause>,
@@ -111,6 +115,8 @@ impl Server {
                 jobs: Jobs::default(),
                 serial: 0,
                 clock: Clock::start(),
+                last_work: Duration::ZERO,
+                unrouted: Unrouted::default(),
                 spare: Spare::new(),
                 pause: None,
                 paused: false,
@@ -210,6 +216,7 @@ impl Server {
                 }
                 Ok(Some((pid, status))) => {
                     if let Some(job) = self.jobs.bereave(pid.as_raw_pid()) {
+                        self.last_work = self.clock.now();
                         job.reaped(status, self.workload.memory, || {
                             self.watchdog.oom_kills(&self.workload)
                         });
@@ -317,6 +324,15 @@ impl Server {
             Request::Commands(cursor) => return Ok(Some(self.jobs.page(cursor))),
             Request::Status => return Ok(Some(Reply::Status { paused: self.paused })),
             Request::Stats => return Ok(Some(Reply::Stats(procs::stats(self.spare.pid())))),
+            Request::Activity => return Ok(Some(Reply::Activity(self.activity()))),
+            Request::Unrouted => return Ok(Some(Reply::Unrouted(self.unrouted.take()))),
+            Request::Sockets(kinds) => {
+                let sockets = network::sockets(&kinds, self.workload.key)?;
+                if let Some(peer) = self.peers.get_mut(&from.peer) {
+                    peer.pass(from.stream, &sockets);
+                }
+                return Ok(None);
+            }
             Request::Pause => return self.set_paused(true),
             Request::Resume => return self.set_paused(false),
             Request::Hold => {
@@ -335,6 +351,15 @@ impl Server {
         let now = self.clock.now();
         self.jobs.wake(job).into_iter().for_each(|job| job.attach(from, offset, now));
         Ok(None)
+    }
+
+    fn activity(&self) -> Activity {
+        let is_busy = self.jobs.any_running() || !self.holders.is_empty();
+        Activity {
+            paused: self.paused,
+            quiet: if is_busy { Duration::ZERO } else { self.clock.now() - self.last_work },
+            cpu_ms: procs::cpu_ms(),
+        }
     }
 
     fn start(&mut self, work: &Work, label: Option<Label>) -> Result<u64> {

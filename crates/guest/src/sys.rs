@@ -102,6 +102,16 @@ pub(crate) fn enter_cgroup_namespace(key: u64) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_unshare, flags, 0, 0, 0, 0, key) }).map(drop)
 }
 
+/// Makes a non-blocking socket, even of a kind that seccomp keeps from the workload.
+pub(crate) fn socket(family: i32, kind: i32, protocol: i32, key: u64) -> io::Result<OwnedFd> {
+    let kind = kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: the call touches no memory, and returns a descriptor with no other owner.
+    unsafe {
+        let fd = check(libc::syscall(libc::SYS_socket, family, kind, protocol, 0, 0, key))?;
+        Ok(OwnedFd::from_raw_fd(fd as RawFd))
+    }
+}
+
 /// Reads the hard `RLIMIT_LOCKS` of `pid`, or of the caller for 0.
 pub(crate) fn lock_limit(pid: i32) -> io::Result<u64> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };

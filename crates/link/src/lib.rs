@@ -12,7 +12,7 @@ mod stream;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use pinfold_core::{Error, Result, Stats, async_trait};
+use pinfold_core::{Activity, Error, Result, Stats, async_trait};
 use pinfold_wire::{Reply, Request, violation};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -87,6 +87,22 @@ impl Link {
     pub async fn stats(&self) -> Result<Stats> {
         match self.call(&Request::Stats).await? {
             Reply::Stats(stats) => Ok(stats),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    /// The signs of life.
+    pub async fn activity(&self) -> Result<Activity> {
+        match self.call(&Request::Activity).await? {
+            Reply::Activity(activity) => Ok(activity),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    /// How many packets have found no route since this was last asked.
+    pub async fn unrouted(&self) -> Result<u64> {
+        match self.call(&Request::Unrouted).await? {
+            Reply::Unrouted(count) => Ok(count),
             _ => Err(out_of_turn()),
         }
     }

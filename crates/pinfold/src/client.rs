@@ -1,20 +1,25 @@
+use std::collections::BTreeMap;
 use std::env;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use pinfold_core::{
     Capabilities, Check, Error, ErrorKind, Lifetime, Origin, Result, Root, SandboxId, SandboxInfo,
-    Spec,
+    Spec, State,
 };
 use pinfold_image::{Mirror, Progress, Registries, RegistryHost, Store};
 use tokio::task::spawn_blocking;
 
-use crate::changes::census::{self, Census};
+use crate::changes::census;
+use crate::notice::Listener;
+use crate::queue::Admission;
 use crate::registry::{self, Backend, Registry};
 use crate::transfer::Observer;
 use crate::volumes;
-use crate::{Registration, Sandbox, TransferInfo};
+use crate::{Notice, Registration, Sandbox, TransferInfo};
 
 /// The way to all providers and their sandboxes. Clones are cheap and share everything.
 #[derive(Clone)]
@@ -24,6 +29,9 @@ pub struct Client {
     pub(crate) store_size: Option<u64>,
     pub(crate) registries: Arc<Registries>,
     pub(crate) observer: Option<Observer>,
+    /// Absent for the sandboxes of a build, which has waited its turn as a whole.
+    pub(crate) admission: Option<Admission>,
+    listener: Option<Listener>,
 }
 
 /// The settings of a [`Client`].
@@ -33,6 +41,8 @@ pub struct ClientBuilder {
     store_size: Option<u64>,
     registries: Registries,
     observer: Option<Observer>,
+    admission: Admission,
+    listener: Option<Listener>,
 }
 
 impl ClientBuilder {
@@ -59,7 +69,8 @@ impl ClientBuilder {
         self
     }
 
-    /// Trusts the authorities in a PEM file for registries and proxies, besides the system's.
+    /// Trusts the authorities in a PEM file besides the system's: for registries, proxies and the
+    /// hosts of secrets, and inside each sandbox that is created with a network.
     pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.registries.ca_file = Some(path.into());
         self
@@ -72,6 +83,23 @@ impl ClientBuilder {
         observer: impl Fn(&TransferInfo, Progress<'_>) + Send + Sync + 'static,
     ) -> Self {
         Self { observer: Some(Arc::new(observer)), ..self }
+    }
+
+    /// Sets what is told of each [`Notice`]. It may be called from any thread.
+    pub fn on_notice(self, listener: impl Fn(&Notice) + Send + Sync + 'static) -> Self {
+        Self { listener: Some(Arc::new(listener)), ..self }
+    }
+
+    /// Makes a start wait while this many of a provider's sandboxes, from any process, are running.
+    pub fn max_sandboxes(mut self, ceiling: NonZeroUsize) -> Self {
+        self.admission.ceiling = Some(ceiling.get());
+        self
+    }
+
+    /// Sets how long a start waits for room before it fails. The default is 5 minutes.
+    pub fn queue_timeout(mut self, patience: Duration) -> Self {
+        self.admission.patience = patience;
+        self
     }
 
     /// Adds a provider.
@@ -102,6 +130,8 @@ impl ClientBuilder {
             store_size: self.store_size,
             registries: Arc::new(self.registries),
             observer: self.observer,
+            admission: Some(self.admission),
+            listener: self.listener,
             registry: Arc::new(Registry { home, entries: self.entries }),
         })
     }
@@ -121,6 +151,8 @@ impl Client {
             store_size: None,
             registries: Registries::default(),
             observer: None,
+            admission: Admission::default(),
+            listener: None,
         }
     }
 
@@ -151,7 +183,7 @@ impl Client {
     }
 
     /// Creates a sandbox, and returns once it is ready for commands. An image that is not in the
-    /// store is pulled first.
+    /// store is pulled first. If there is no room, it waits in the queue.
     pub async fn create(&self, spec: Spec) -> Result<Sandbox> {
         spec.volumes.iter().try_for_each(|volume| volumes::check_name(&volume.name))?;
         self.create_internal(spec).await
@@ -164,23 +196,34 @@ impl Client {
             (spec.id.take().unwrap_or_else(SandboxId::random), spec.provider.take());
         let backend = self.backend(provider.as_deref())?;
         self.registry.admit(&backend, &spec)?;
+        spec.origin = Origin::default();
+        let setup = self.prepare_care(&mut spec)?;
+        self.revive_keeper().await;
         // Held until the provider's record vouches for it.
         let image = match (&spec.root, backend.provider.layer_cache()) {
             (Root::Image(name), Some(_)) => Some(self.images().obtain(name).await?),
             (Root::Snapshot(name), Some(_)) => Some(self.images().open(name)?),
             _ => None,
         };
-        spec.origin = Origin::default();
         spec.origin.image = image.as_ref().map(|image| image.id().clone());
         let counting = census::prepare(&spec).map(spawn_blocking);
-        let created = backend.provider.create(&id, &spec).await?;
+        let sandbox = self.launch(&backend, &id, &spec, setup).await?;
         let census = OptionFuture::from(counting).await.and_then(Result::ok).unwrap_or_default();
-        let sandbox = Sandbox::new(self.clone(), backend, id, Some(created), census);
+        let _ = sandbox.shared.census.set(census);
         if spec.lifetime == Lifetime::Detached {
             // Without it an apply is only more wary.
             let _ = sandbox.store_census().await;
         }
         Ok(sandbox)
+    }
+
+    /// A handle that does not own the sandbox.
+    pub(crate) fn handle(&self, backend: Backend, id: SandboxId) -> Sandbox {
+        Sandbox::new(self.clone(), backend, id, None)
+    }
+
+    pub(crate) fn tell(&self, notice: &Notice) {
+        self.listener.iter().for_each(|listener| listener(notice));
     }
 
     /// The provider with this name, or the default one.
@@ -198,11 +241,21 @@ impl Client {
 
     /// Like [`Client::get`], but a missing sandbox is no error.
     pub async fn find(&self, reference: &str) -> Result<Option<Sandbox>> {
-        let reference = reference.parse()?;
+        let reference: SandboxId = reference.parse()?;
+        self.revive_keeper().await;
         for backend in self.backends() {
             let backend = backend?;
-            if let Some(id) = backend.provider.resolve(&reference).await? {
-                return Ok(Some(Sandbox::new(self.clone(), backend, id, None, Census::new())));
+            let mut id = backend.provider.resolve(&reference).await?;
+            if id.is_none() {
+                let is_it = |it: &SandboxInfo| {
+                    it.id == reference || it.name.as_deref() == Some(reference.as_str())
+                };
+                let queued = self.queued(&backend).into_iter().find(is_it);
+                // It may have left the queue between the two looks.
+                id = backend.provider.resolve(&reference).await?.or(queued.map(|it| it.id));
+            }
+            if let Some(id) = id {
+                return Ok(Some(self.handle(backend, id)));
             }
         }
         Ok(None)
@@ -210,9 +263,20 @@ impl Client {
 
     /// Describes every sandbox, oldest first.
     pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        self.revive_keeper().await;
         let mut sandboxes = Vec::new();
         for backend in self.backends() {
-            sandboxes.extend(backend?.provider.list().await?);
+            let backend = backend?;
+            let queued = self.queued(&backend).into_iter().map(|info| (info.id.clone(), info));
+            let mut all = BTreeMap::from_iter(queued);
+            for mut info in backend.provider.list().await? {
+                if all.get(&info.id).is_some_and(|it| it.state == State::Queued) {
+                    info.state = State::Queued;
+                }
+                // One that cannot be read must not hide the others.
+                all.insert(info.id.clone(), backend.up_to_date(info.clone()).unwrap_or(info));
+            }
+            sandboxes.extend(all.into_values());
         }
         sandboxes.sort_by(|a, b| (a.created_ms, &a.id).cmp(&(b.created_ms, &b.id)));
         Ok(sandboxes)

@@ -12,8 +12,8 @@ use pinfold_core::{
 use pinfold_image::Blob;
 
 use crate::bridge::{blocking, produce};
-use crate::changes::census::Census;
-use crate::{Client, Sandbox};
+use crate::ward::request::Setup;
+use crate::{Client, Sandbox, ward};
 
 const MAX_FORKS: usize = 1000;
 const AT_ONCE: usize = 8;
@@ -21,6 +21,7 @@ const AT_ONCE: usize = 8;
 /// What every branch starts from.
 struct Stock {
     spec: Spec,
+    setup: Option<Setup>,
     /// The changes to each `cow` mount.
     cows: Vec<(PathBuf, Blob)>,
     note: Vec<u8>,
@@ -50,7 +51,9 @@ impl Sandbox {
             cache.unpack(image.id()).await?;
         }
 
-        let stock = Stock { spec, cows, note };
+        let setup = ward::is_needed(&spec).then(|| client.setup_for(&spec)).transpose()?;
+        let setup = setup.map(|setup| Setup { parent: Some(self.id().clone()), ..setup });
+        let stock = Stock { spec, setup, cows, note };
         let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
         let attempts: Vec<_> = ids.iter().map(|id| self.branch(id, &stock)).collect();
         let children: Vec<_> = stream::iter(attempts).buffered(AT_ONCE).collect().await;
@@ -64,16 +67,17 @@ impl Sandbox {
         children
     }
 
-    async fn branch(&self, id: &SandboxId, Stock { spec, cows, note }: &Stock) -> Result<Sandbox> {
+    async fn branch(&self, id: &SandboxId, stock: &Stock) -> Result<Sandbox> {
+        let Stock { spec, setup, cows, note } = stock;
         let (client, backend) = (self.shared.client.clone(), self.shared.backend.clone());
-        let created = backend.provider.create(id, spec).await?;
+        let child = client.launch(&backend, id, spec, setup.clone()).await?;
         for (guest, layer) in cows {
             let path = client.store.blob_path(layer.digest());
             let archive = produce(move |output| {
                 let copied = File::open(path).and_then(|mut it| io::copy(&mut it, output));
                 copied.and_then(|_| output.flush()).context("cannot read a stored layer")
             });
-            created.connection.import(guest, archive.await?, Import::Layer).await?;
+            child.shared.connection().await?.import(guest, archive.await?, Import::Layer).await?;
         }
         let (notes, forks, own) = (client.notes(), client.forks(), id.clone());
         let note = (!cows.is_empty()).then(|| note.clone());
@@ -83,8 +87,7 @@ impl Sandbox {
         })
         .await?;
         // A thousand idle connections would use up the caller's descriptors.
-        let created = created.lease.is_some().then_some(created);
-        Ok(Sandbox::new(client, backend, id.clone(), created, Census::new()))
+        Ok(if child.is_owned() { child } else { child.unowned() })
     }
 }
 

@@ -1,6 +1,7 @@
 use std::ffi::OsString;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
@@ -132,7 +133,11 @@ impl Process {
                 }
                 Event::Gap(len) => *len,
                 Event::Ended(exit) => {
-                    self.exit = Some(exit.clone());
+                    let exit = self.exit.insert(exit.clone());
+                    if exit.outcome == Outcome::Lost && self.handle.sandbox.timed_out.load(Relaxed)
+                    {
+                        exit.outcome = Outcome::TimedOut;
+                    }
                     continue;
                 }
             };

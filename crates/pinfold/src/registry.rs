@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use pinfold_core::{Provider, Result, text};
+use pinfold_core::{Provider, Result, SandboxInfo, text};
+
+use crate::ward::desk::State;
 
 type Open = dyn Fn(&Path) -> Result<Arc<dyn Provider>> + Send + Sync;
 
@@ -51,6 +53,18 @@ pub(crate) struct Registry {
 pub(crate) struct Backend {
     pub(crate) name: &'static str,
     pub(crate) provider: Arc<dyn Provider>,
+}
+
+impl Backend {
+    /// Puts the network policy that is now in force in place of the one that the provider knows.
+    pub(crate) fn up_to_date(&self, mut info: SandboxInfo) -> Result<SandboxInfo> {
+        if let Some(outpost) = self.provider.outpost()
+            && let Some(egress) = State::read(&outpost.desk(&info.id))?.egress
+        {
+            info.spec = info.spec.with_egress(egress);
+        }
+        Ok(info)
+    }
 }
 
 impl Registry {

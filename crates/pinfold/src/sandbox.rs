@@ -1,9 +1,10 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use pinfold_core::{
-    Bytes, Capabilities, Command, CommandId, CommandInfo, Connection, Created, Error, Feature,
-    Lease, Remains, Result, SandboxId, SandboxInfo, Spec, Stats,
+    Bytes, Capabilities, Command, CommandId, CommandInfo, Connection, Created, Error, ErrorKind,
+    Feature, Lease, Lifetime, Remains, Result, SandboxId, SandboxInfo, Spec, State, Stats,
 };
 use tokio::sync::OnceCell;
 
@@ -25,7 +26,9 @@ pub(crate) struct Shared {
     pub(crate) backend: Backend,
     pub(crate) id: SandboxId,
     /// Empty, unless this handle created it.
-    pub(crate) census: Census,
+    pub(crate) census: OnceLock<Census>,
+    /// Set by a ward in this process, just before it ends the sandbox.
+    pub(crate) timed_out: Arc<AtomicBool>,
     connection: OnceCell<Arc<dyn Connection>>,
 }
 
@@ -35,7 +38,20 @@ impl Shared {
     }
 
     pub(crate) async fn connection(&self) -> Result<&dyn Connection> {
-        Ok(&**self.connection.get_or_try_init(|| self.backend.provider.connect(&self.id)).await?)
+        let connect = async || {
+            self.backend.provider.connect(&self.id).await.map_err(|error| match self.queued() {
+                Some(_) => {
+                    Error::new(ErrorKind::WrongState, format!("`{}` has not started yet", self.id))
+                        .with_cause("it is queued until there is room")
+                }
+                None => error,
+            })
+        };
+        Ok(&**self.connection.get_or_try_init(connect).await?)
+    }
+
+    fn queued(&self) -> Option<SandboxInfo> {
+        self.client.queued(&self.backend).into_iter().find(|info| info.id == self.id)
     }
 }
 
@@ -54,15 +70,29 @@ impl Sandbox {
         backend: Backend,
         id: SandboxId,
         created: Option<Created>,
-        census: Census,
     ) -> Self {
         let (connection, lease) =
             created.map(|created| (created.connection, created.lease)).unzip();
         let connection = OnceCell::new_with(connection);
+        let (census, timed_out) = Default::default();
         Self {
-            shared: Arc::new(Shared { client, backend, id, census, connection }),
+            shared: Arc::new(Shared { client, backend, id, census, timed_out, connection }),
             lease: lease.flatten(),
         }
+    }
+
+    /// A handle that holds nothing open, for a ward on another runtime.
+    pub(crate) fn unowned(&self) -> Self {
+        let Shared { client, backend, id, timed_out, .. } = &*self.shared;
+        let shared = Shared {
+            client: client.clone(),
+            backend: backend.clone(),
+            id: id.clone(),
+            census: OnceLock::new(),
+            timed_out: timed_out.clone(),
+            connection: OnceCell::new(),
+        };
+        Self { shared: Arc::new(shared), lease: None }
     }
 
     /// Creates a sandbox with a default [`Client`].
@@ -115,6 +145,9 @@ impl Sandbox {
         command.validate()?;
         self.shared.require(command.demands())?;
         let id = command.id.take().unwrap_or_else(CommandId::random);
+        if !self.is_owned() {
+            self.shared.client.revive_keeper().await;
+        }
         let attachment = self.shared.connection().await?.spawn(&id, &command).await?;
         Ok(Process::new(self.process(id), attachment, 0, command.argv.into_iter().next()))
     }
@@ -149,7 +182,12 @@ impl Sandbox {
 
     /// Its state, limits and spec.
     pub async fn inspect(&self) -> Result<SandboxInfo> {
-        self.shared.backend.provider.inspect(self.id()).await
+        // The queue first, since a ticket is given up only once its sandbox can be seen.
+        let (backend, queued) = (&self.shared.backend, self.shared.queued());
+        match (backend.provider.inspect(self.id()).await, queued) {
+            (Err(error), Some(queued)) if error.kind() == ErrorKind::NotFound => Ok(queued),
+            (info, _) => backend.up_to_date(info?),
+        }
     }
 
     /// What its workload is using.
@@ -163,28 +201,22 @@ impl Sandbox {
         self.shared.backend.provider.pause(self.id()).await
     }
 
-    /// Lets it run again after a pause.
-    pub async fn resume(&self) -> Result<()> {
-        self.shared.require([Feature::Pause])?;
-        self.shared.backend.provider.resume(self.id()).await
-    }
-
     /// Kills its processes and keeps its files. It must be detached.
     pub async fn stop(&self) -> Result<()> {
         self.shared.require([Feature::Stop])?;
-        self.shared.backend.provider.stop(self.id()).await
-    }
-
-    /// Starts it again on its files, detached, after it was stopped or lost.
-    pub async fn start(&self) -> Result<()> {
-        self.shared.require([Feature::Stop])?;
-        // The machine may offer less than it did when the sandbox was made.
-        self.shared.client.registry.admit(&self.shared.backend, &self.inspect().await?.spec)?;
-        self.shared.backend.provider.start(self.id()).await
+        let SandboxInfo { id, spec, state, .. } = self.inspect().await?;
+        if spec.lifetime == Lifetime::Tied && state != State::Stopped {
+            let message = format!("`{id}` lives only as long as its owner");
+            return Err(Error::new(ErrorKind::WrongState, message)
+                .with_hint(format!("end it with `pinfold rm {id}`")));
+        }
+        self.shared.client.dequeue(&self.shared.backend, &id);
+        self.shared.backend.provider.stop(&id).await
     }
 
     /// Removes it, from any state, and returns once nothing of it is left.
     pub async fn destroy(&self) -> Result<()> {
+        self.shared.client.dequeue(&self.shared.backend, self.id());
         self.shared.backend.provider.destroy(self.id()).await?;
         self.shared.client.notes().remove(self.id());
         // It may have been the last fork that stood on its layer.

@@ -10,7 +10,7 @@ mod message;
 pub mod record;
 
 pub use frame::{Header, Hello, Kind, MAX_DATA, MAX_PAYLOAD, VERSION, WINDOW, cost};
-pub use message::{FileOp, Reply, Request, decode, encode};
+pub use message::{FileOp, Reply, Request, SocketKind, decode, encode};
 
 use pinfold_core::{Error, ErrorKind};
 

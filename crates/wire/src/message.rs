@@ -1,6 +1,8 @@
 use std::ffi::OsString;
 
-use pinfold_core::{Command, CommandId, CommandInfo, Control, Error, Exit, Import, Result, Stats};
+use pinfold_core::{
+    Activity, Command, CommandId, CommandInfo, Control, Error, Exit, Import, Result, Stats,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +33,33 @@ pub enum Request {
     Shutdown,
     /// Freezes the workload until this connection ends. Requests that need it running wait.
     Hold,
+    /// Looks for signs of life.
+    Activity,
+    /// Makes sockets in the sandbox's network, and passes them with [`Reply::Done`]. The stream
+    /// to the host must be a Unix socket.
+    Sockets(Vec<SocketKind>),
+    /// Counts the packets that have found no route since this was last asked.
+    Unrouted,
+}
+
+/// A socket that is neither bound nor connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SocketKind {
+    /// TCP over IPv4.
+    Tcp,
+    /// TCP over IPv6.
+    TcpV6,
+    /// UDP over IPv4.
+    Udp,
+    /// Netlink, for addresses and routes.
+    Routes,
+    /// Netlink, for nftables.
+    Filters,
+}
+
+impl SocketKind {
+    /// The most that one request may ask for.
+    pub const AT_ONCE: usize = 8;
 }
 
 /// A file operation. Structured output travels as [`record`](crate::record)s in data frames.
@@ -91,6 +120,10 @@ pub enum Reply {
     },
     /// What the workload is using. Final.
     Stats(Stats),
+    /// The signs of life. Final.
+    Activity(Activity),
+    /// How many packets found no route. Final.
+    Unrouted(u64),
 }
 
 /// The bytes of a message.

@@ -80,12 +80,7 @@ impl Home {
         self.path.join(CACHE).join(concat!("launcher-", env!("PINFOLD_LAUNCHER_DIGEST")))
     }
 
-    pub(crate) fn disk_size(&self) -> Result<u64> {
-        let disk = rustix::fs::statvfs(&self.path).context("cannot measure the disk")?;
-        Ok(disk.f_blocks * disk.f_frsize)
-    }
-
-    fn dir(&self, id: &SandboxId) -> PathBuf {
+    pub(crate) fn dir(&self, id: &SandboxId) -> PathBuf {
         self.path.join(SANDBOXES).join(id.as_str())
     }
 

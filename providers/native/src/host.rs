@@ -9,8 +9,10 @@ use pinfold_native_plan::Ids;
 use crate::cgroups::{Hierarchy, Scope};
 use crate::subids;
 
-/// The provider's one option: the free space to leave on the host's disk.
+/// The option for the free space to leave on the host's disk.
 pub(crate) const DISK_RESERVE: &str = "disk-reserve";
+/// The option for the memory that the host must have available before a sandbox starts.
+pub(crate) const MEMORY_RESERVE: &str = "memory-reserve";
 
 /// The kernel gives the first user namespace this fixed inode.
 const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
@@ -105,9 +107,14 @@ impl Host {
             Feature::Attach,
             Feature::Watch,
             Feature::ProtectedGuest,
+            Feature::PublicNetwork,
+            Feature::NetworkRules,
+            Feature::Secret,
+            Feature::Port,
+            Feature::Timeout,
         ];
         let mut capabilities = Capabilities::new(Isolation::Container, always);
-        capabilities.options = &[DISK_RESERVE];
+        capabilities.options = &[DISK_RESERVE, MEMORY_RESERVE];
         let no_cgroups = || self.cgroups.as_ref().err().cloned();
         capabilities.offer(Feature::MemoryLimit, no_cgroups());
         capabilities.offer(Feature::PidsLimit, no_cgroups());

@@ -12,9 +12,12 @@ mod images;
 mod launcher;
 mod layers;
 mod lifecycle;
+mod network;
+mod outpost;
 mod plan;
 mod process;
 mod record;
+mod room;
 mod scratch;
 mod still;
 mod subids;
@@ -24,8 +27,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use pinfold_core::{
-    Capabilities, Check, Connection, Created, LayerCache, Provider, Result, SandboxId, SandboxInfo,
-    Spec, Stats, Still, Volumes, async_trait,
+    Capabilities, Check, Connection, Created, LayerCache, Outpost, Provider, Result, SandboxId,
+    SandboxInfo, Spec, Stats, Still, Volumes, async_trait,
 };
 use pinfold_image::Store;
 
@@ -83,6 +86,16 @@ impl Provider for Native {
         }
     }
 
+    async fn shortage(&self, spec: &Spec, is_new: bool) -> Result<Option<String>> {
+        Ok(room::lack_of_memory(spec)?.or(self.lack_of_disk(spec)?.filter(|_| is_new)))
+    }
+
+    async fn active(&self) -> Result<Vec<SandboxId>> {
+        let is_held =
+            |id: &SandboxId| matches!(self.home.entry(id), Ok(Some(it)) if it.holder.is_some());
+        Ok(self.home.ids()?.filter(is_held).collect())
+    }
+
     async fn create(&self, id: &SandboxId, spec: &Spec) -> Result<Created> {
         self.create_or_join(id, spec).await
     }
@@ -124,7 +137,7 @@ impl Provider for Native {
     }
 
     async fn stop(&self, id: &SandboxId) -> Result<()> {
-        self.stop_detached(id).await
+        self.halt(id).await
     }
 
     async fn start(&self, id: &SandboxId) -> Result<()> {
@@ -136,6 +149,10 @@ impl Provider for Native {
     }
 
     fn layer_cache(&self) -> Option<&dyn LayerCache> {
+        Some(self)
+    }
+
+    fn outpost(&self) -> Option<&dyn Outpost> {
         Some(self)
     }
 

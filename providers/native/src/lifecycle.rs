@@ -173,15 +173,9 @@ impl Native {
         Err(busy(id))
     }
 
-    pub(crate) async fn stop_detached(&self, id: &SandboxId) -> Result<()> {
-        let info = self.describe(id).await?.ok_or_else(|| missing(id))?;
-        if info.spec.lifetime == Lifetime::Tied && info.state != State::Stopped {
-            return Err(Error::new(
-                ErrorKind::WrongState,
-                format!("`{id}` lives only as long as its owner"),
-            )
-            .with_hint(format!("end it with `pinfold rm {id}`")));
-        }
+    pub(crate) async fn halt(&self, id: &SandboxId) -> Result<()> {
+        // A tied one's warden knows what to keep, and may leave nothing.
+        self.describe(id).await?.ok_or_else(|| missing(id))?;
         self.end(id, Keep::Everything).await
     }
 
@@ -283,6 +277,10 @@ impl Native {
     pub(crate) async fn link(&self, id: &SandboxId) -> Result<Link> {
         Link::connect(Dialer { home: self.home.clone(), id: id.clone() }).await
     }
+
+    pub(crate) async fn reach(&self, id: &SandboxId) -> Result<UnixStream> {
+        Dialer { home: self.home.clone(), id: id.clone() }.reach().await
+    }
 }
 
 /// Files get their times from a clock that lags by up to a tick. Once it has passed the moment that
@@ -313,11 +311,17 @@ struct Dialer {
 #[async_trait]
 impl Dial for Dialer {
     async fn dial(&self) -> Result<Transport> {
+        self.reach().await.map(transport)
+    }
+}
+
+impl Dialer {
+    async fn reach(&self) -> Result<UnixStream> {
         let Self { home, id } = self;
         let deadline = Instant::now() + PATIENCE;
         loop {
             let error: io::Error = match home.connect(id).await {
-                Ok(stream) => return Ok(transport(stream)),
+                Ok(stream) => return Ok(stream),
                 Err(error) => error,
             };
             let entry =

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use pinfold_core::units::{GIB, parse_size};
+use pinfold_core::units::GIB;
 use pinfold_core::{
     Context, Enforcement, Error, Lifetime, Limit, LimitsInForce, Mount, MountMode, Result, Root,
     SandboxId, Spec,
@@ -11,7 +11,6 @@ use pinfold_native_plan::{Base, Disk, HOSTNAME, Plan, Site};
 use pinfold_tree::default_reserve;
 
 use crate::Native;
-use crate::host::DISK_RESERVE;
 use crate::images::Ready;
 use crate::record::Record;
 
@@ -54,10 +53,7 @@ impl Native {
             if self.host.cgroups.is_ok() { Enforcement::Hard } else { Enforcement::Soft };
         let system = rustix::system::sysinfo();
         let half_of_memory = system.totalram * u64::from(system.mem_unit) / 2;
-        let reserve = match spec.options.get(DISK_RESERVE) {
-            Some(size) => parse_size(size)?,
-            None => default_reserve(self.home.disk_size()?),
-        };
+        let (reserve, _) = self.disk_reserve_and_free(&spec)?;
         let limits = LimitsInForce {
             cpus: spec.limits.cpus.map(|value| Limit { value, enforcement }),
             memory: Some(Limit {
@@ -139,7 +135,7 @@ impl Native {
             owner: (spec.lifetime == Lifetime::Tied).then(|| std::process::id() as i32),
             keep: record.keep(),
             mounts: self.mounts(spec),
-            env: env.map(|(key, value)| (key.into(), value)).chain(spec.env.clone()).collect(),
+            env: env.map(|(key, value)| (key.into(), value)).chain(spec.variables()).collect(),
             user: image.map_or(&spec.user, |ready| &ready.user).clone(),
             workdir: spec
                 .workdir

@@ -1,12 +1,14 @@
 //! What is stored about a sandbox.
 
+use pinfold_core::units::now_ms;
 use pinfold_core::{Error, ErrorKind, Lifetime, LimitsInForce, MountMode, Result, Spec};
 use pinfold_native_plan::{Cgroups, Keep};
 use serde::{Deserialize, Serialize};
 
 /// Raise this, and add a migration, for any change that older records would not survive.
-/// Format 2 added images and volumes, which a reader of format 1 would take for absent.
-const FORMAT: u32 = 2;
+/// Format 2 added images and volumes, and format 3 network rules, secrets and timeouts. An older
+/// reader would take those for absent.
+const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -20,8 +22,7 @@ pub(crate) struct Record {
 
 impl Record {
     pub(crate) fn new(spec: Spec, limits: LimitsInForce, cgroups: Option<Cgroups>) -> Self {
-        let created_ms = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        Self { format: FORMAT, created_ms, spec, limits, cgroups }
+        Self { format: FORMAT, created_ms: now_ms(), spec, limits, cgroups }
     }
 
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
@@ -37,7 +38,7 @@ impl Record {
         let damaged =
             |error| Error::new(ErrorKind::Io, "the sandbox's record is damaged").with_cause(error);
         match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.format {
-            1 | FORMAT => serde_json::from_slice(bytes).map_err(damaged),
+            1..=FORMAT => serde_json::from_slice(bytes).map_err(damaged),
             other => Err(Error::new(
                 ErrorKind::Unsupported,
                 format!("the sandbox is stored in format {other}"),
@@ -97,6 +98,6 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_by_name() {
-        assert!(Record::decode(br#"{"format": 3}"#).unwrap_err().to_string().contains("format 3"));
+        assert!(Record::decode(br#"{"format": 4}"#).unwrap_err().to_string().contains("format 4"));
     }
 }

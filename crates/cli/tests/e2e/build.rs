@@ -284,7 +284,7 @@ fn what_cannot_be_honoured_is_refused_before_any_step() {
     let Some(bed) = Bed::for_builds() else { return };
     for (line, words) in [
         ("FORM base", "unknown instruction"),
-        ("ADD $URL /", "builds have no network"),
+        ("ADD $URL /", "only RUN has a network"),
         ("LABEL pinfold.on-host=true", "pinfold's own"),
         ("COPY absent /", "there is no `absent` in the context"),
         ("COPY --from=base /a /", "not an earlier stage"),

@@ -16,7 +16,7 @@ mod errors;
 mod fake;
 mod faults;
 mod fixture;
-mod keeper;
+mod lodger;
 mod logins;
 mod manage;
 mod names;

@@ -18,7 +18,7 @@ use crate::bed::{Bed, eventually};
 
 pub(crate) const WARDEN: &str = "pinfold-warden";
 pub(crate) const GUEST: &str = "pinfold-guest";
-pub(crate) const KEEPER: &str = "pinfold-keeper";
+pub(crate) const LODGER: &str = "pinfold-ids";
 
 pub(crate) struct Traces {
     /// The native provider's directory.
@@ -81,13 +81,13 @@ impl Traces {
         self.processes().iter().any(|(_, found)| found == name)
     }
 
-    /// The keeper of subordinate ids, and the file that it has locked.
-    pub(crate) fn keeper(&self) -> Option<(Pid, File)> {
+    /// The lodger of subordinate ids, and the file that it has locked.
+    pub(crate) fn lodger(&self) -> Option<(Pid, File)> {
         entries(self.home.join("cache")).find_map(|entry| {
-            entry.file_name().to_str()?.starts_with("keeper-").then_some(())?;
+            entry.file_name().to_str()?.starts_with("ids-").then_some(())?;
             let post = File::open(entry.path()).ok()?;
             let pid = fcntl_getlk(&post, &Flock::from(FlockType::WriteLock)).ok()??.pid?;
-            self.processes().contains(&(pid, KEEPER.into())).then_some((pid, post))
+            self.processes().contains(&(pid, LODGER.into())).then_some((pid, post))
         })
     }
 
@@ -114,10 +114,10 @@ impl Traces {
         found
     }
 
-    /// Every process, cgroup, mount, loop device, directory and name. The one keeper is a cache.
+    /// Every process, cgroup, mount, loop device, directory and name. The one lodger is a cache.
     fn list(&self) -> Vec<String> {
-        let keeper = self.keeper().map(|(pid, _)| pid);
-        let processes = self.processes().into_iter().filter(|(pid, _)| Some(*pid) != keeper);
+        let lodger = self.lodger().map(|(pid, _)| pid);
+        let processes = self.processes().into_iter().filter(|(pid, _)| Some(*pid) != lodger);
         let processes = processes.map(|(pid, name)| format!("{name} {pid:?}"));
         let files = ["sandboxes", "names"].into_iter().flat_map(|dir| entries(self.home.join(dir)));
         let paths = files.map(|entry| entry.path()).chain(self.cgroups());

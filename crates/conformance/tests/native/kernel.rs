@@ -37,7 +37,7 @@ async fn every_namespace_is_its_own(bed: &Bed) -> Checked {
 async fn root_inside_is_not_the_hosts_root(bed: &Bed) -> Checked {
     let sandbox = bed.sandbox().await?;
     same(sandbox.sh("id -u").await?, "0")?;
-    // Read from the host. Inside, a map is relative to the parent namespace, maybe the keeper's.
+    // Read from the host. Inside, a map is relative to the parent namespace, maybe the lodger's.
     let script = format!("echo ready; sleep 999; : {}", bed.mark());
     let _process = sandbox.launch(Command::shell(script)).await?;
     let maps_if_marked = |dir: PathBuf| {

@@ -41,13 +41,13 @@ fn launchers(client: &Client) -> Vec<PathBuf> {
 }
 
 /// The process that keeps this home's subordinate ids. It is a cache, and exits when idle.
-fn keeper(client: &Client) -> Option<PathBuf> {
+fn lodger(client: &Client) -> Option<PathBuf> {
     entries(client.home().join("native/cache")).find_map(|post| {
-        post.file_name()?.to_str()?.starts_with("keeper-").then_some(())?;
+        post.file_name()?.to_str()?.starts_with("ids-").then_some(())?;
         let lock =
             fcntl_getlk(File::open(post).ok()?, &Flock::from(FlockType::WriteLock)).ok()??;
         let dir = PathBuf::from(format!("/proc/{}", lock.pid?.as_raw_pid()));
-        (fs::read_to_string(dir.join("comm")).ok()? == "pinfold-keeper\n").then_some(dir)
+        (fs::read_to_string(dir.join("comm")).ok()? == "pinfold-ids\n").then_some(dir)
     })
 }
 
@@ -62,8 +62,8 @@ pub(crate) async fn of_home(client: &Client) -> Vec<PathBuf> {
         };
         let loops = entries("/sys/block").filter(backs_onto_home);
         let cgroups = cgroups(pinfold_conformance::id_prefix());
-        let keeper = keeper(client);
-        let processes = launchers(client).into_iter().filter(|dir| Some(dir) != keeper.as_ref());
+        let lodger = lodger(client);
+        let processes = launchers(client).into_iter().filter(|dir| Some(dir) != lodger.as_ref());
         files.chain(loops).chain(cgroups).chain(processes).collect()
     };
     let _ = eventually("the clean-up", async || Ok(look().is_empty())).await;

@@ -1,19 +1,20 @@
 //! Single requests: routes, TLS, timeouts and redirects.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufReader, Read, Seek};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
-use pinfold_core::{Context, Error, ErrorKind, Result};
+use pinfold_core::{Error, ErrorKind, Result};
+use pinfold_net::{Authorities, Proxies};
 use pinfold_tree::BUFFER;
 use ureq::http::{self, Method, Response};
-use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Proxy, ProxyProtocol, SendBody};
 
+use super::Registries;
 use super::failure::{Attempt, Failure, allow_plain};
 use super::url::Url;
-use super::{Registries, proxy};
 use crate::index::too_large;
 use crate::transfer::lock;
 use crate::{Transfer, oci};
@@ -176,16 +177,15 @@ impl<'a> Http<'a> {
     }
 
     fn agent(&self, url: &Url) -> Result<Agent> {
-        let proxy = proxy::choose(url)?;
+        pinfold_net::prepare_lookups();
+        let proxy = proxy_for(url)?;
         let verifies = proxy.as_ref().is_some_and(|it| it.protocol() == ProxyProtocol::Https)
             || !url.is_plain() && !self.is_insecure(url);
         let (route, mut agents) = ((proxy, verifies), lock(&self.agents));
         if let Some((_, agent)) = agents.iter().find(|(known, _)| *known == route) {
             return Ok(agent.clone());
         }
-        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is far smaller")]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(crypto);
+        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(Authorities::crypto());
         let tls = match verifies {
             true => tls.root_certs(RootCerts::Specific(self.roots()?.into())),
             false => tls.disable_verification(true),
@@ -208,23 +208,18 @@ impl<'a> Http<'a> {
     }
 
     fn roots(&self) -> Result<Vec<Certificate<'static>>> {
-        let mut roots = Vec::new();
-        if let Some(path) = &self.settings.ca_file {
-            let failure = || format!("cannot use the CA file `{}`", path.display());
-            for item in ureq::tls::parse_pem(&fs::read(path).with_context(failure)?) {
-                let item = item.map_err(|error| Error::invalid(failure()).with_cause(error))?;
-                if let PemItem::Certificate(certificate) = item {
-                    roots.push(certificate);
-                }
-            }
-            if roots.is_empty() {
-                return Err(Error::invalid(failure())
-                    .with_cause("it holds no PEM certificate")
-                    .with_hint("`openssl x509 -inform der -in FILE` converts a binary one"));
-            }
-        }
-        let system = rustls_native_certs::load_native_certs().certs;
-        roots.extend(system.iter().map(|it| Certificate::from_der(it).to_owned()));
-        Ok(roots)
+        let all = Authorities::new(self.settings.ca_file.as_deref())?.all();
+        Ok(all.iter().map(|it| Certificate::from_der(it).to_owned()).collect())
     }
+}
+
+/// The proxy that leads to `url`. ureq's own choice takes one proxy for both schemes, and knows
+/// neither subdomains nor address ranges.
+fn proxy_for(url: &Url) -> Result<Option<Proxy>> {
+    if url.is_loopback() {
+        return Ok(None);
+    }
+    let proxy = Proxies::from_env().choose(&url.host(), url.port(), url.is_plain())?;
+    let unusable = |_| Error::invalid("the proxy's login must be percent-encoded");
+    proxy.map(|proxy| Proxy::new(&proxy.url).map_err(unusable)).transpose()
 }

@@ -4,7 +4,6 @@ mod auth;
 mod credentials;
 mod failure;
 mod http;
-mod proxy;
 mod pull;
 mod push;
 mod repository;

@@ -22,12 +22,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pinfold_core::{Channel, Limits, Result};
+use pinfold_core::{Channel, Egress, Limits, Result, SandboxId, Secret};
 use pinfold_image::Source;
 
 use crate::bridge::blocking;
 use crate::names::new_name;
-use crate::{Client, ImageInfo};
+use crate::{Client, Decision, ImageInfo};
 use builder::Builder;
 
 /// The description of a build.
@@ -43,6 +43,8 @@ pub struct Build {
     pull: bool,
     provider: Option<String>,
     limits: Limits,
+    egress: Egress,
+    secrets: Vec<Secret>,
     observer: Arc<dyn Fn(BuildEvent<'_>) + Send + Sync>,
 }
 
@@ -70,6 +72,10 @@ pub enum BuildEvent<'a> {
     },
     /// Output of the latest step.
     Output(Channel, &'a [u8]),
+    /// What the gateway decided during the latest step, which has ended.
+    Audit(&'a [Decision]),
+    /// The latest step has failed, after it tried to reach a network while it had none.
+    NoNetwork,
     /// A build argument that no `ARG` asked for.
     UnusedArg(&'a str),
     /// A `RUN` will go without an optional `secret` or `ssh` mount.
@@ -95,6 +101,8 @@ impl Build {
             pull: false,
             provider: None,
             limits: Limits::default(),
+            egress: Egress::default(),
+            secrets: Vec::new(),
             observer: Arc::new(|_| ()),
         }
     }
@@ -152,6 +160,17 @@ impl Build {
         Self { limits, ..self }
     }
 
+    /// Sets what each `RUN` can reach, unless it says `--network=none`. The default is nothing.
+    pub fn egress(self, egress: Egress) -> Self {
+        Self { egress, ..self }
+    }
+
+    /// Lets each `RUN` that has a network use a secret. Only its placeholder can end up in a layer.
+    pub fn secret(mut self, secret: Secret) -> Self {
+        self.secrets.push(secret);
+        self
+    }
+
     /// Has `observer` told of the build's progress. The build waits while it runs.
     pub fn observe(self, observer: impl Fn(BuildEvent<'_>) + Send + Sync + 'static) -> Self {
         Self { observer: Arc::new(observer), ..self }
@@ -166,8 +185,14 @@ impl Client {
         build.labels.keys().try_for_each(|key| settings::check_label(key))?;
         let loading = build.clone();
         let (dockerfile, context) = blocking(move || loading.load()).await?;
-        let builder = Builder::new(self.clone(), build, context)?;
-        let image = builder.build(builder.plan(&dockerfile).await?).await?;
+        // It needs several sandboxes at once, and could wait for ever for the second.
+        let mut unqueued = self.clone();
+        unqueued.admission = None;
+        let builder = Builder::new(unqueued, build, context)?;
+        let plan = builder.plan(&dockerfile).await?;
+        let (id, spec) = (SandboxId::random(), builder.spec("(build)"));
+        let _turn = self.wait_turn(&builder.backend, &id, &spec, true).await?;
+        let image = builder.build(plan).await?;
         let (images, mut names) = (self.images(), names.into_iter());
         let info = images.admit(image.clone(), names.next(), Source::Built).await?;
         for name in names {

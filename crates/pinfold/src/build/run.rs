@@ -28,6 +28,7 @@ pub(super) struct Task {
     variables: Arc<Variables>,
     user: Option<String>,
     workdir: String,
+    is_offline: bool,
     /// Their targets are absolute.
     pub(super) mounts: Vec<Mount>,
 }
@@ -45,11 +46,19 @@ impl Task {
             .last_mut()
             .filter(|_| run.is_script)
             .map(|it| std::mem::replace(it, SCRIPT.into()));
-        Self { argv, script, variables, user, workdir, mounts: run.mounts }
+        Self {
+            argv,
+            script,
+            variables,
+            user,
+            workdir,
+            is_offline: run.is_offline,
+            mounts: run.mounts,
+        }
     }
 
     pub(super) fn count(&self, budget: &mut Budget) -> Result<()> {
-        let Self { argv, script, variables, user, workdir, mounts } = self;
+        let Self { argv, script, variables, user, workdir, mounts, is_offline: _ } = self;
         budget.count(&(argv, script, user, workdir, mounts))?;
         budget.count_variables(variables)
     }
@@ -83,7 +92,11 @@ impl Builder {
     }
 
     fn task_spec(&self, image: impl ToString, task: &Task) -> Spec {
-        let spec = self.spec(image).workdir(&task.workdir);
+        let mut spec = self.spec(image).workdir(&task.workdir);
+        if !task.is_offline {
+            spec = spec.with_egress(self.build.egress.clone());
+            spec.secrets.clone_from(&self.build.secrets);
+        }
         task.user.iter().filter(|_| !self.has_many_users()).fold(spec, Spec::user)
     }
 
@@ -117,12 +130,24 @@ impl Builder {
             }
             let digests = mounts.add(&task.mounts, trees).await?;
             let sandbox = mounts.create().await?;
-            self.execute(sandbox, task).await?;
+            let executed = self.execute(sandbox, task).await;
+            self.report_network(sandbox, executed.is_err() && !task.is_offline).await;
+            executed?;
             Ok((self.commit(sandbox, parent, text).await?, digests))
         }
         .await;
         let ended = mounts.end().await;
         taken.and_then(|taken| ended.map(|()| taken))
+    }
+
+    async fn report_network(&self, sandbox: &Sandbox, has_failed: bool) {
+        match sandbox.audit(0).await.unwrap_or_default().as_slice() {
+            [] if has_failed && sandbox.missed_a_network().await == Ok(true) => {
+                self.tell(BuildEvent::NoNetwork)
+            }
+            [] => {}
+            decisions => self.tell(BuildEvent::Audit(decisions)),
+        }
     }
 
     async fn execute(&self, sandbox: &Sandbox, task: &Task) -> Result<()> {

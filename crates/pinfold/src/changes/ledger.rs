@@ -84,7 +84,7 @@ impl Ledger {
     pub(super) fn of(sandbox: &Shared, info: &SandboxInfo) -> Result<Self> {
         let mut ledger = Self::read(&sandbox.client, info)?;
         if ledger.census.is_empty() {
-            ledger.census = sandbox.census.clone();
+            ledger.census = sandbox.census.get().cloned().unwrap_or_default();
         }
         Ok(ledger)
     }

@@ -75,7 +75,7 @@ impl Sandbox {
 
     /// Stores its census, for the processes that will find it later.
     pub(crate) async fn store_census(&self) -> Result<()> {
-        if self.shared.census.is_empty() {
+        if self.shared.census.get().is_none_or(|census| census.is_empty()) {
             return Ok(());
         }
         let (shared, info) = (self.shared.clone(), self.inspect().await?);

@@ -29,6 +29,8 @@ pub mod layout {
     pub const SOCKET: &str = "guest.sock";
     /// In a sandbox's directory: present if it was ended on purpose and its files were kept.
     pub const STOPPED: &str = "stopped";
+    /// In a sandbox's directory: what the client keeps about its network and deadlines.
+    pub const DESK: &str = "desk";
 
     /// In the directory of an unpacked layer or a volume: what sandboxes see of it.
     pub const FILES: &str = "files";

@@ -24,7 +24,7 @@ use rustix::process::{self, Resource, Rlimit};
 use self::output::Output;
 use crate::init::lockdown::become_root;
 use crate::warden::ids::{Layout, Namespace};
-use crate::warden::keeper;
+use crate::warden::lodger;
 
 pub(crate) fn run(errand: Errand, host: &UnixStream) -> i32 {
     let _ = rustix::thread::set_name(c"pinfold-clerk");
@@ -43,7 +43,7 @@ fn perform(
 ) -> Result<()> {
     std::env::set_current_dir(&home)
         .with_context(|| format!("cannot enter `{}`", home.display()))?;
-    let ids = keeper::borrow(&ids).unwrap_or(ids);
+    let ids = lodger::borrow(&ids).unwrap_or(ids);
     let cannot = |verb: &str, path: &Path| format!("cannot {verb} `{}`", home.join(path).display());
     let answer = match task {
         Task::Unpack { layer, place, archive } => {

@@ -59,7 +59,7 @@ fn rules(key: u64) -> Vec<(c_long, Rule)> {
                 .when([Test::has_any(1, libc::FALLOC_FL_PUNCH_HOLE as u32)], Allow),
         ),
         (libc::SYS_ioctl, ioctls()),
-        (libc::SYS_socket, sockets()),
+        (libc::SYS_socket, sockets().when(from_guest(), Allow)),
         (
             libc::SYS_socketpair,
             Rule::by_default(Fail(EAFNOSUPPORT)).when([Test::is(0, libc::AF_UNIX as u32)], Allow),
@@ -179,6 +179,9 @@ mod tests {
         decides(false, libc::SYS_prlimit64, &[0, locks, 1 << 32], Fail(0));
         decides(false, libc::SYS_prlimit64, &[1 << 32 | 1, 7, 8], Fail(EPERM));
         decides(false, libc::SYS_prlimit64, &[1, locks, 0, 8], Allow);
+        let [netlink, filters] = [libc::AF_NETLINK, libc::NETLINK_NETFILTER].map(|it| it as u64);
+        decides(false, libc::SYS_socket, &[netlink, 3, filters, 0, 0, KEY], Allow);
+        decides(false, libc::SYS_socket, &[netlink, 3, filters], Fail(EPROTONOSUPPORT));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 pub(crate) mod cgroup;
 pub(crate) mod disk;
 pub(crate) mod ids;
-pub(crate) mod keeper;
+pub(crate) mod lodger;
 mod network;
 pub(crate) mod scaffold;
 pub(crate) mod site;
@@ -88,7 +88,7 @@ impl Warden {
     fn launch(plan: &mut Plan, host: &UnixStream) -> Result<Self, Report> {
         let owner =
             enter_home(&plan.site).and_then(|()| watch_owner(plan)).map_err(Report::Failed)?;
-        if let Some(ids) = keeper::borrow(&plan.site.ids) {
+        if let Some(ids) = lodger::borrow(&plan.site.ids) {
             plan.site.ids = ids;
         }
         let init = Init::start(plan).map_err(Report::Failed)?;
@@ -175,7 +175,7 @@ impl Warden {
             Some(init::FAILED) => Ending::Failed,
             // Its owner shut it down.
             Some(0) => {
-                keeper::leave(&plan.site.ids);
+                lodger::leave(&plan.site.ids);
                 Ending::Asked
             }
             _ => ending,

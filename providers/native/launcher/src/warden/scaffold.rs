@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use pinfold_core::{Context, Result};
+use pinfold_core::{Context, Result, inside};
 use pinfold_layer::remove;
 use pinfold_native_plan::layout::CACHE;
 use pinfold_native_plan::{Cgroups, HOSTNAME, Ids, Plan, ROOT_BASE, host_account_file};
@@ -166,7 +166,7 @@ impl Builder<'_> {
             self.add(link, |path| symlink(target, path))?;
         }
         self.file("etc/hostname", &format!("{HOSTNAME}\n"))?;
-        self.file("etc/resolv.conf", "")?;
+        self.file("etc/resolv.conf", &format!("nameserver {}\n", inside::NAME_SERVER))?;
         // A name with a dot lets git make up an author, where it would otherwise refuse to commit.
         let own = format!("127.0.1.1 {HOSTNAME}.localdomain {HOSTNAME}");
         self.file(

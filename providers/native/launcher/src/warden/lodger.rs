@@ -2,7 +2,7 @@
 //!
 //! Mapping them takes two set-id programs, which cost a third of a start. So after a run that ends
 //! in good order, an idle process stays for a while in a namespace that has them mapped. A warden
-//! that enters it may map them itself. No sandbox depends on the keeper, and it may be killed at
+//! that enters it may map them itself. No sandbox depends on the lodger, and it may be killed at
 //! any time.
 
 use std::fs::File;
@@ -19,32 +19,32 @@ use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 
 use super::ids::{Layout, Namespace};
 
-/// How long a keeper stays after its last use.
+/// How long a lodger stays after its last use.
 const IDLE: Duration = Duration::from_secs(30);
 
-/// The keeper holds a lock on this file, whose time says when it was last used.
+/// The lodger holds a lock on this file, whose time says when it was last used.
 fn post([users, groups]: &[IdRange; 2]) -> PathBuf {
     Path::new(CACHE)
-        .join(format!("keeper-{}+{}-{}+{}", users.start, users.count, groups.start, groups.count))
+        .join(format!("ids-{}+{}-{}+{}", users.start, users.count, groups.start, groups.count))
 }
 
 fn holder(post: &File) -> Option<Pid> {
     fcntl_getlk(post, &Flock::from(FlockType::WriteLock)).ok()??.pid
 }
 
-/// Enters the keeper's namespace, if there is a keeper, and returns `ids` without their helpers.
+/// Enters the lodger's namespace, if there is a lodger, and returns `ids` without their helpers.
 pub(crate) fn borrow(ids: &Ids) -> Option<Ids> {
     let Ids::Subordinate(ranges) = ids else { return None };
     let post = File::open(post(ranges)).ok()?;
-    let keeper = holder(&post)?;
+    let lodger = holder(&post)?;
     // Only if it still holds the lock is this the process that we asked about.
-    Namespace::of(keeper).ok().filter(|_| holder(&post) == Some(keeper))?.enter().ok()?;
+    Namespace::of(lodger).ok().filter(|_| holder(&post) == Some(lodger))?.enter().ok()?;
     let _ = post.set_modified(SystemTime::now());
     let within = ranges.clone().map(|range| IdRange { helper: None, ..range });
     Some(Ids::Subordinate(Box::new(within)))
 }
 
-/// Leaves a keeper behind, unless there is one. The caller must still be in the host's namespace.
+/// Leaves a lodger behind, unless there is one. The caller must still be in the host's namespace.
 pub(super) fn leave(ids: &Ids) {
     let Ids::Subordinate(ranges) = ids else { return };
     if ranges[0].helper.is_some() && matches!(fork(0, None, 0), Ok(None)) {
@@ -55,7 +55,7 @@ pub(super) fn leave(ids: &Ids) {
 fn keep(ids: &Ids, path: &Path) -> io::Result<()> {
     close_all_but(&mut [])?;
     block_signals(&[])?;
-    rustix::thread::set_name(c"pinfold-keeper")?;
+    rustix::thread::set_name(c"pinfold-ids")?;
     let post = File::options().create(true).append(true).open(path)?;
     if holder(&post).is_some() {
         return Ok(());

@@ -8,24 +8,24 @@ use std::time::{Duration, SystemTime};
 use rustix::process::{Signal, geteuid, kill_process};
 
 use crate::bed::{Bed, is_slow, skip, wait_until};
-use crate::traces::KEEPER;
+use crate::traces::LODGER;
 
-/// A bed in which no sandbox has run yet, if this user gets a keeper at all.
+/// A bed in which no sandbox has run yet, if this user gets a lodger at all.
 fn new_bed() -> Option<Bed> {
     if geteuid().is_root() || Bed::new().call("run --need many-users -- true").status != 0 {
-        skip("only an ordinary user with subordinate ids has a keeper");
+        skip("only an ordinary user with subordinate ids has a lodger");
         return None;
     }
     Some(Bed::new())
 }
 
 /// A run leaves none if its guest is slow to exit, since the warden then has to kill it.
-fn run_until_there_is_a_keeper(bed: &Bed) {
+fn run_until_there_is_a_lodger(bed: &Bed) {
     let appears = |_| {
         sleep(Duration::from_millis(if is_slow() { 250 } else { 25 }));
-        bed.traces.keeper().is_some()
+        bed.traces.lodger().is_some()
     };
-    wait_until("there is a keeper", || {
+    wait_until("there is a lodger", || {
         (0..20).any(appears) || {
             bed.ok("run -- true");
             false
@@ -33,65 +33,65 @@ fn run_until_there_is_a_keeper(bed: &Bed) {
     });
 }
 
-fn with_keeper() -> Option<Bed> {
+fn with_lodger() -> Option<Bed> {
     let bed = new_bed()?;
     bed.ok("run -- true");
-    run_until_there_is_a_keeper(&bed);
+    run_until_there_is_a_lodger(&bed);
     Some(bed)
 }
 
 #[test]
-fn runs_are_the_same_with_and_without_a_keeper() {
+fn runs_are_the_same_with_and_without_a_lodger() {
     let as_another = "run -u 1234 --mount .:/m:rw -- sh -c 'touch /m/made; stat -c %u /m/made'";
     let chown = "run -- sh -c 'mkdir -m 700 /d; touch /d/f; chown -R 77:88 /d; stat -c %u:%g /d/f'";
     for (line, expected) in [(as_another, "1234"), (chown, "77:88")] {
         let Some(bed) = new_bed() else { return };
-        // The first round leaves the keeper that the second uses.
+        // The first round leaves the lodger that the second uses.
         for _ in 0..2 {
             assert_eq!(bed.ok(line), expected);
             if line == as_another {
                 assert_eq!(bed.path("made").metadata().unwrap().uid(), geteuid().as_raw());
                 fs::remove_file(bed.path("made")).unwrap();
             }
-            run_until_there_is_a_keeper(&bed);
+            run_until_there_is_a_lodger(&bed);
             bed.traces.assert_none();
         }
     }
 }
 
 #[test]
-fn a_killed_keeper_harms_no_sandbox() {
-    let Some(bed) = with_keeper() else { return };
+fn a_killed_lodger_harms_no_sandbox() {
+    let Some(bed) = with_lodger() else { return };
     bed.ok("create --name box");
-    kill_process(bed.traces.keeper().unwrap().0, Signal::KILL).unwrap();
-    wait_until("it is dead", || !bed.traces.has_process(KEEPER));
+    kill_process(bed.traces.lodger().unwrap().0, Signal::KILL).unwrap();
+    wait_until("it is dead", || !bed.traces.has_process(LODGER));
     let chown = "sh -c 'mkdir -m 700 /d; touch /d/f; chown -R 77 /d; stat -c %u /d/f'";
     assert_eq!(bed.ok(&format!("exec box -- {chown}")), "77");
     assert_eq!(bed.ok(&format!("run -- {chown}")), "77");
-    run_until_there_is_a_keeper(&bed);
+    run_until_there_is_a_lodger(&bed);
     bed.ok("rm box");
     bed.traces.assert_none();
 }
 
 #[test]
-fn the_keeper_exits_when_its_home_is_deleted() {
-    let Some(bed) = with_keeper() else { return };
+fn the_lodger_exits_when_its_home_is_deleted() {
+    let Some(bed) = with_lodger() else { return };
     bed.traces.assert_none();
-    let (_, post) = bed.traces.keeper().unwrap();
+    let (_, post) = bed.traces.lodger().unwrap();
     fs::remove_dir_all(bed.traces.home.parent().unwrap()).unwrap();
     wait_until("it exits", || {
         // As a run would, so that idleness cannot be the reason.
         post.set_modified(SystemTime::now()).unwrap();
-        !bed.traces.has_process(KEEPER)
+        !bed.traces.has_process(LODGER)
     });
 }
 
 #[test]
-fn the_keeper_exits_when_idle() {
-    let Some(bed) = with_keeper() else { return };
-    let (_, post) = bed.traces.keeper().unwrap();
+fn the_lodger_exits_when_idle() {
+    let Some(bed) = with_lodger() else { return };
+    let (_, post) = bed.traces.lodger().unwrap();
     wait_until("it exits", || {
         post.set_modified(SystemTime::UNIX_EPOCH).unwrap();
-        !bed.traces.has_process(KEEPER)
+        !bed.traces.has_process(LODGER)
     });
 }

@@ -1,0 +1,163 @@
+//! Reaching a server that the policy has allowed, directly or through the company's proxy.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use pinfold_core::HostName;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use crate::proxy::Proxy;
+use crate::{Authorities, Proxies, prepare_lookups, relay};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long one address has before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+const MAX_ATTEMPTS: usize = 4;
+const MAX_PROXY_REPLY: usize = 16 << 10;
+const PLAIN_HTTP: u16 = 80;
+
+/// How the host itself gets out.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Upstream {
+    /// The proxies in the way.
+    pub proxies: Proxies,
+    /// The authorities that the gateway and the sandbox trust besides their system's.
+    pub authorities: Authorities,
+}
+
+/// What turns a plain request into one for a proxy. Most proxies refuse to tunnel to port 80.
+pub(crate) struct Forwarding {
+    /// The start of an absolute URL.
+    pub(crate) origin: String,
+    pub(crate) login: String,
+}
+
+pub(crate) struct Dialer {
+    upstream: Upstream,
+    tls: OnceLock<Arc<ClientConfig>>,
+}
+
+fn authority(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+impl Dialer {
+    pub(crate) fn new(upstream: Upstream) -> Self {
+        Self { upstream, tls: OnceLock::new() }
+    }
+
+    pub(crate) fn proxy(&self, host: &str, port: u16) -> io::Result<Option<Proxy>> {
+        match host == HostName::HOST {
+            true => Ok(None),
+            false => Ok(self.upstream.proxies.choose(host, port, port == PLAIN_HTTP)?),
+        }
+    }
+
+    pub(crate) fn has_proxy(&self, host: &str) -> bool {
+        [PLAIN_HTTP, 443].iter().any(|port| !matches!(self.proxy(host, *port), Ok(None)))
+    }
+
+    pub(crate) async fn through(
+        &self,
+        proxy: Proxy,
+        host: &str,
+        port: u16,
+    ) -> io::Result<(TcpStream, Option<Forwarding>)> {
+        let place = authority(&proxy.host, proxy.port);
+        let dial = async {
+            prepare_lookups();
+            let addresses = Vec::from_iter(lookup_host(&place).await?.map(|it| it.ip()));
+            let mut stream = direct(&addresses, proxy.port).await?;
+            if proxy.uses_tls {
+                stream = bridge(self.secure(stream, &proxy.host).await?)?;
+            }
+            let (target, login) = (authority(host, port), proxy.login);
+            if port == PLAIN_HTTP {
+                let origin = format!("http://{}", target.trim_end_matches(":80"));
+                return Ok((stream, Some(Forwarding { origin, login })));
+            }
+            let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
+            stream.write_all(request.as_bytes()).await?;
+            expect_tunnel(&mut stream).await.map(|()| (stream, None))
+        };
+        let dialed = async { timeout(PATIENCE, dial).await? }.await;
+        dialed.map_err(|error| io::Error::other(format!("the proxy {place}: {error}")))
+    }
+
+    /// Starts TLS, and verifies that the other end is `host`.
+    pub(crate) async fn secure(
+        &self,
+        stream: TcpStream,
+        host: &str,
+    ) -> io::Result<TlsStream<TcpStream>> {
+        let builder = ClientConfig::builder_with_provider(Authorities::crypto());
+        let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
+        let config = self.tls.get_or_init(|| {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(self.upstream.authorities.all());
+            Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
+        });
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        timeout(PATIENCE, TlsConnector::from(config.clone()).connect(name, stream)).await?
+    }
+}
+
+/// Connects to whichever of `addresses` answers first, with the two families taking turns.
+pub(crate) async fn direct(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+    let rank = |index: usize| {
+        addresses[..index].iter().filter(|it| it.is_ipv4() == addresses[index].is_ipv4()).count()
+    };
+    let mut order = Vec::from_iter(0..addresses.len().min(64));
+    order.sort_by_key(|index| rank(*index));
+    let mut waiting = order.into_iter().take(MAX_ATTEMPTS).map(|index| addresses[index]);
+    let race = async {
+        let mut attempts = FuturesUnordered::new();
+        let mut failure = io::ErrorKind::AddrNotAvailable.into();
+        loop {
+            attempts.extend(waiting.next().map(|it| TcpStream::connect(SocketAddr::new(it, port))));
+            tokio::select! {
+                ended = attempts.next() => match ended {
+                    Some(Ok(stream)) => return Ok(stream),
+                    Some(Err(error)) => failure = error,
+                    None => return Err(failure),
+                },
+                () = sleep(HEAD_START) => {}
+            }
+        }
+    };
+    timeout(PATIENCE, race).await?.inspect(relay::tune)
+}
+
+/// Reads the proxy's answer and nothing after it, since the server may speak first.
+async fn expect_tunnel(stream: &mut TcpStream) -> io::Result<()> {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_PROXY_REPLY {
+        head.push(stream.read_u8().await?);
+    }
+    match head.get(9..12).unwrap_or_default() {
+        [b'2', ..] => Ok(()),
+        b"407" => Err(io::Error::other("it wants a login; `pinfold net` reads HTTPS_PROXY anew")),
+        status => Err(io::Error::other(format!("it answered {}", status.escape_ascii()))),
+    }
+}
+
+/// A plain socket that leads into `stream`, for a relay that moves pages between sockets.
+fn bridge(
+    mut stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> io::Result<TcpStream> {
+    let (near, mut far) = tokio::net::UnixStream::pair()?;
+    tokio::spawn(async move { copy_bidirectional(&mut far, &mut stream).await });
+    TcpStream::from_std(std::os::fd::OwnedFd::from(near.into_std()?).into())
+}

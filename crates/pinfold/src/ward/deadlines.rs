@@ -1,0 +1,136 @@
+//! The sweeper: a sandbox's time to live, and its limit on idleness.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use pinfold_core::units::{format_duration, now_ms};
+use pinfold_core::{Activity, Lifetime, OnTimeout, Result};
+use tokio::time::{Instant, timeout};
+
+use super::{PATIENCE, Ward};
+use crate::Notice;
+
+/// Timers stand still while a laptop sleeps, so the clock is read at least this often.
+const LONGEST_NAP: Duration = Duration::from_secs(60);
+/// How often a stopped sandbox is looked for, and a failure tried again.
+const RETRY: Duration = Duration::from_secs(1);
+/// Less than a hundredth of a core is only timers ticking over.
+const CPU_SHARE: u64 = 100;
+/// CPU time is counted in steps of 10 ms, and one step proves nothing.
+const MIN_CPU_MS: u64 = 20;
+
+pub(super) struct Idleness {
+    last_active: Instant,
+    /// When the CPU time was last read, and what it was.
+    sample: (Instant, u64),
+}
+
+impl Idleness {
+    pub(super) fn new() -> Self {
+        Self { last_active: Instant::now(), sample: (Instant::now(), 0) }
+    }
+
+    /// A guest that does not answer is given the benefit of the doubt.
+    fn observe(&mut self, activity: Option<Activity>, traffic_quiet: Duration) {
+        let now = Instant::now();
+        let (then, cpu_then) = self.sample;
+        self.sample = (now, activity.map_or(cpu_then, |it| it.cpu_ms));
+        let enough = MIN_CPU_MS.max((now - then).as_millis() as u64 / CPU_SHARE);
+        let quiet = match activity {
+            Some(it) if !it.paused && it.cpu_ms.saturating_sub(cpu_then) < enough => it.quiet,
+            _ => Duration::ZERO,
+        };
+        self.last_active = now - quiet.min(traffic_quiet).min(now - self.last_active);
+    }
+
+    fn until_due(&self, limit: Duration) -> Duration {
+        let interval = (limit / 4).clamp(Duration::from_millis(100), LONGEST_NAP);
+        let until_sample = interval.saturating_sub(self.sample.0.elapsed());
+        until_sample.min(limit.saturating_sub(self.last_active.elapsed()))
+    }
+}
+
+impl Ward {
+    pub(super) fn deadline_ms(&self) -> Option<u64> {
+        self.state.deadline_ms(&self.info)
+    }
+
+    fn idle_limit(&self) -> Option<Duration> {
+        self.info.spec.idle_limit().filter(|_| self.run.is_some())
+    }
+
+    pub(super) fn until_sweep(&self) -> Duration {
+        let until = |ms: u64| ms.checked_sub(now_ms()).map(Duration::from_millis);
+        let ttl = self.deadline_ms().map(|deadline| match until(deadline) {
+            None if self.state.timed_out.is_some()
+                && self.info.spec.on_timeout == OnTimeout::Pause =>
+            {
+                LONGEST_NAP
+            }
+            left => left.unwrap_or(RETRY),
+        });
+        let awake = until(self.state.awake_until_ms).unwrap_or_default();
+        let idle = self.idle_limit().map(|limit| self.idleness.until_due(limit).max(awake));
+        let longest = if self.run.is_some() { LONGEST_NAP } else { RETRY };
+        ttl.into_iter().chain(idle).fold(longest, Duration::min)
+    }
+
+    pub(super) async fn sweep(&mut self) {
+        if self.deadline_ms().is_some_and(|deadline| deadline <= now_ms())
+            && (self.run.is_some() || self.info.spec.on_timeout == OnTimeout::Destroy)
+        {
+            return self.expire("its time to live was over".into()).await;
+        }
+        let is_due = |limit: &Duration| self.idleness.until_due(*limit).is_zero();
+        let Some(limit) = self.idle_limit().filter(is_due) else { return };
+        let shared = self.sandbox.shared.clone();
+        let asking = async { shared.outpost()?.activity(&shared.id).await };
+        let activity = timeout(PATIENCE, asking).await.ok().and_then(Result::ok);
+        self.idleness.observe(activity, self.traffic.quiet());
+        if self.idleness.last_active.elapsed() >= limit && self.state.awake_until_ms <= now_ms() {
+            self.idleness.last_active = Instant::now();
+            self.expire(format!("it was idle for {}", format_duration(limit))).await;
+        }
+    }
+
+    /// Whatever fails here is tried again at the next sweep.
+    async fn expire(&mut self, reason: String) {
+        let shared = self.sandbox.shared.clone();
+        let (provider, action) = (&shared.backend.provider, self.info.spec.on_timeout);
+        if self.info.spec.lifetime == Lifetime::Tied && self.state.timed_out.is_none() {
+            shared.timed_out.store(action != OnTimeout::Pause, Relaxed);
+            shared.client.tell(&Notice::TimedOut(shared.id.clone(), reason.clone()));
+        }
+        // Even on a full disk it must end.
+        let _ = self.change(|state| _ = state.timed_out.get_or_insert(reason));
+        let done = match action {
+            OnTimeout::Stop => provider.stop(&shared.id).await,
+            OnTimeout::Pause => provider.pause(&shared.id).await,
+            OnTimeout::Destroy => self.sandbox.destroy().await,
+        };
+        if done.is_ok() && action != OnTimeout::Pause {
+            self.run = None;
+        }
+    }
+
+    /// A sandbox that comes back after its time is up gets its whole time to live again.
+    pub(super) fn renew(&mut self) -> Result<()> {
+        let is_over = self.deadline_ms().is_some_and(|deadline| deadline <= now_ms());
+        let fresh =
+            self.info.spec.ttl_ms.filter(|_| is_over).map(|ttl| now_ms().saturating_add(ttl));
+        self.idleness.last_active = Instant::now();
+        self.change(|state| {
+            state.deadline_ms = fresh.or(state.deadline_ms);
+            state.timed_out = None;
+        })
+    }
+
+    pub(super) fn extend(&mut self, by_ms: u64) -> Result<()> {
+        let later = |from: u64| from.max(now_ms()).saturating_add(by_ms);
+        let deadline_ms = self.deadline_ms().map(later);
+        self.change(|state| {
+            state.deadline_ms = deadline_ms;
+            state.awake_until_ms = state.awake_until_ms.max(later(0));
+        })
+    }
+}
