@@ -63,7 +63,9 @@ impl Record {
 
 #[cfg(test)]
 mod tests {
-    use pinfold_core::{Feature, Isolation};
+    use std::time::Duration;
+
+    use pinfold_core::{Feature, Isolation, Network, OnTimeout, Secret};
 
     use super::*;
 
@@ -94,6 +96,22 @@ mod tests {
         spec.origin.image = Some(pinfold_core::Digest::from_bytes([1; 32]));
         spec.origin.forked_from_ms = Some(1_798_800_000_000);
         assert_eq!(record.spec, spec);
+    }
+
+    #[test]
+    fn a_record_of_format_3_opens_whole() {
+        let record = Record::decode(include_bytes!("../tests/record-3.json")).unwrap();
+        let mut spec = Spec::new()
+            .allow("api.example.com:443".parse().unwrap())
+            .deny("*.example.org".parse().unwrap())
+            .secret(Secret::new("TOKEN", "api.example.com", "a value that is not stored").unwrap())
+            .detached()
+            .ttl(Duration::from_secs(3600))
+            .idle(Duration::ZERO)
+            .on_timeout(OnTimeout::Pause);
+        (spec.network, spec.origin.adds_trust) = (Network::Public, true);
+        assert_eq!(record.spec, spec);
+        assert_eq!(Record::decode(&record.encode().unwrap()), Ok(record));
     }
 
     #[test]
