@@ -16,7 +16,8 @@ pub(crate) struct LifetimeArgs {
     /// Time out this long after it starts, busy or not
     #[arg(long, value_name = "DURATION", value_parser = explained(parse_duration))]
     ttl: Option<Duration>,
-    /// Time out after this long with no command, connection or CPU use; or `never` [default: 15m]
+    /// Time out after this long with no command, connection or CPU use; or `never`
+    /// [default for `create`: 15m]
     #[arg(long, value_name = "DURATION", value_parser = explained(parse_idle))]
     pub(crate) idle: Option<Duration>,
     /// What a timeout does; only `destroy` loses files [default: stop]

@@ -57,6 +57,15 @@ fn main() -> ! {
 
 /// Returns the exit status.
 async fn perform(client: Client, action: Action) -> Result<u8> {
+    // The others find or create a sandbox, which does this.
+    if let Action::Image { .. }
+    | Action::Volume { .. }
+    | Action::Build(_)
+    | Action::Prune(_)
+    | Action::Doctor { .. } = action
+    {
+        client.revive_keeper().await;
+    }
     match action {
         Action::Run(args) => return run::run(&client, args).await,
         Action::Exec(args) => return run::exec(&client, args).await,

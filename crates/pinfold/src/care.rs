@@ -3,12 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use pinfold_core::{Context, Error, ErrorKind, Feature, Network, Outpost, Result, SandboxId};
+use pinfold_core::{
+    Context, Error, ErrorKind, Feature, Lifetime, Network, Outpost, Result, SandboxId, State,
+};
 use pinfold_net::{Access, Audit, Decision, Opening};
 
 use crate::bridge::blocking;
 use crate::sandbox::Shared;
-use crate::ward::desk::State;
+use crate::ward::desk;
 use crate::ward::request::Request;
 use crate::{Amendment, Care, Notice, Sandbox, ward};
 
@@ -35,7 +37,12 @@ impl Sandbox {
         match ward::ask(&self.shared.outpost()?.desk(self.id()), &request).await {
             Some(answer) => answer,
             None => {
-                self.shared.client.promise(self.provider(), self.id(), request).await?.keep().await
+                let promise = self.shared.client.promise(self.provider(), self.id(), request);
+                let explain = |error: Error| match error.kind() {
+                    ErrorKind::NotFound => self.shared.explain(error),
+                    _ => error,
+                };
+                promise.await?.keep().await.map_err(explain)
             }
         }
     }
@@ -45,9 +52,20 @@ impl Sandbox {
         let Ok(outpost) = self.shared.outpost() else { return Ok(Care::default()) };
         self.shared.client.revive_keeper().await;
         let desk = outpost.desk(self.id());
-        match ward::ask(&desk, &Request::Status).await {
-            Some(answer) => answer,
-            None => Ok(State::read(&desk)?.care(&self.inspect().await?)),
+        if let Some(answer) = ward::ask(&desk, &Request::Status).await {
+            return answer;
+        }
+        let info = self.inspect().await?;
+        match info.state {
+            // It has not been created, so nothing has begun to count.
+            State::Queued if !desk.exists() => Ok(Care::default()),
+            // Its ward went missing, as when it was made by a pinfold that had none.
+            State::Running | State::Paused
+                if info.spec.lifetime == Lifetime::Detached && self.is_cared_for(&info.spec) =>
+            {
+                self.ask(Request::Status).await
+            }
+            _ => Ok(desk::State::read(&desk)?.care(&info)),
         }
     }
 

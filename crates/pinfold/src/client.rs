@@ -8,14 +8,14 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use pinfold_core::{
     Capabilities, Check, Error, ErrorKind, Lifetime, Origin, Result, Root, SandboxId, SandboxInfo,
-    Spec, State,
+    Spec,
 };
 use pinfold_image::{Mirror, Progress, Registries, RegistryHost, Store};
 use tokio::task::spawn_blocking;
 
 use crate::changes::census;
 use crate::notice::Listener;
-use crate::queue::Admission;
+use crate::queue::{self, Admission};
 use crate::registry::{self, Backend, Registry};
 use crate::transfer::Observer;
 use crate::volumes;
@@ -269,10 +269,9 @@ impl Client {
             let backend = backend?;
             let queued = self.queued(&backend).into_iter().map(|info| (info.id.clone(), info));
             let mut all = BTreeMap::from_iter(queued);
-            for mut info in backend.provider.list().await? {
-                if all.get(&info.id).is_some_and(|it| it.state == State::Queued) {
-                    info.state = State::Queued;
-                }
+            for info in backend.provider.list().await? {
+                let waiter = all.get(&info.id);
+                let info = queue::merge(info, waiter);
                 // One that cannot be read must not hide the others.
                 all.insert(info.id.clone(), backend.up_to_date(info.clone()).unwrap_or(info));
             }

@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use futures_util::{StreamExt, stream};
 use pinfold_core::{
     Context, Error, ErrorKind, Feature, Import, Lifetime, MountMode, Result, Root, SandboxId,
-    SandboxInfo, Spec,
+    SandboxInfo, Spec, State,
 };
 use pinfold_image::Blob;
 
@@ -37,6 +38,8 @@ impl Sandbox {
         let info = self.inspect().await?;
         client.check_whole(&info)?;
         check_forkable(self.id(), &info.spec, count)?;
+        let is_live = matches!(info.state, State::Running | State::Paused);
+        client.check_ceiling("the fork", count + usize::from(is_live))?;
         // First, since a note that is newer than the files would take them for deleted.
         let note = self.note_for_forks(&info)?;
         let (image, cows) = self.capture(&info.spec, true).await?;
@@ -55,7 +58,8 @@ impl Sandbox {
         let setup = setup.map(|setup| Setup { parent: Some(self.id().clone()), ..setup });
         let stock = Stock { spec, setup, cows, note };
         let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
-        let attempts: Vec<_> = ids.iter().map(|id| self.branch(id, &stock)).collect();
+        let failure = OnceLock::new();
+        let attempts: Vec<_> = ids.iter().map(|id| self.try_branch(id, &stock, &failure)).collect();
         let children: Vec<_> = stream::iter(attempts).buffered(AT_ONCE).collect().await;
         let children: Result<Vec<_>> = children.into_iter().collect();
         for id in ids.iter().filter(|_| children.is_err()) {
@@ -65,6 +69,17 @@ impl Sandbox {
         }
         let _ = client.evict().await;
         children
+    }
+
+    /// After one failure no more are begun, since each might wait out the queue's deadline.
+    async fn try_branch(
+        &self,
+        id: &SandboxId,
+        stock: &Stock,
+        failure: &OnceLock<Error>,
+    ) -> Result<Sandbox> {
+        failure.get().cloned().map_or(Ok(()), Err)?;
+        self.branch(id, stock).await.inspect_err(|error| _ = failure.set(error.clone()))
     }
 
     async fn branch(&self, id: &SandboxId, stock: &Stock) -> Result<Sandbox> {

@@ -90,24 +90,25 @@ impl Sandbox {
     }
 
     /// Whether it has, or would have if it ran, anything that a ward looks after.
-    fn is_cared_for(&self, spec: &Spec) -> bool {
+    pub(crate) fn is_cared_for(&self, spec: &Spec) -> bool {
         let outpost = self.shared.outpost();
         outpost.is_ok_and(|it| ward::is_needed(spec) || desk::State::exists(&it.desk(self.id())))
     }
 
     /// Starts it again on its files, detached, after it was stopped or lost. If its time to live
-    /// is over, it gets a new one.
+    /// is over, it gets a new one. If there is no room, it waits in the queue.
     pub async fn start(&self) -> Result<()> {
         self.shared.require([Feature::Stop])?;
         let (client, backend, id) = (&self.shared.client, &self.shared.backend, self.id());
-        let info = self.inspect().await?;
+        let info = backend.provider.inspect(id).await.map_err(|it| self.shared.explain(it))?;
+        let info = backend.up_to_date(info)?;
         // The machine may offer less than it did when the sandbox was made.
         client.registry.admit(backend, &info.spec)?;
         if !matches!(info.state, State::Stopped | State::Lost) {
             return Ok(());
         }
         let spec = info.spec.detached();
-        let _turn = client.wait_turn(backend, id, &spec, false).await?;
+        let turn = client.wait_turn(backend, id, &spec, false).await?;
         let mut promise = None;
         if self.is_cared_for(&spec) {
             let request = Request::SetUp(client.setup_for(&spec)?);
@@ -115,9 +116,16 @@ impl Sandbox {
             self.ask(Request::Renew).await?;
         }
         unless_failed(backend.provider.start(id).await, &mut promise).await?;
-        if let Some(promise) = promise {
-            promise.keep().await?.notices(id).for_each(|notice| client.tell(&notice));
+        let care = match promise {
+            Some(promise) => promise.keep().await,
+            None => Ok(Care::default()),
+        };
+        let care = turn.check().and(care);
+        // Without its ward it would have no deadline.
+        if care.is_err() {
+            let _ = backend.provider.stop(id).await;
         }
+        care?.notices(id).for_each(|notice| client.tell(&notice));
         Ok(())
     }
 

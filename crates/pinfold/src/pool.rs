@@ -7,6 +7,9 @@ use tokio::task::JoinHandle;
 
 use crate::{Client, Sandbox};
 
+/// Longer than most starts take, so that few are given up halfway.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
 /// Sandboxes of one spec, started ahead of time. Each is handed out once and never reused.
 ///
 /// Dropping the pool ends those that are still waiting.
@@ -28,6 +31,7 @@ impl Pool {
                 "a pool needs a size of 1 or more, and a tied spec with no id or name",
             ));
         }
+        client.check_ceiling("the pool", size)?;
         let (sender, ready) = mpsc::channel(size);
         while let Ok(slot) = sender.try_reserve() {
             slot.send(client.create(spec.clone()).await?);
@@ -55,10 +59,22 @@ impl Pool {
     /// A sandbox that nothing has run in. If none is waiting, this starts one.
     pub async fn take(&self) -> Result<Sandbox> {
         self.retry.notify_waiters();
-        let waiting = self.ready.lock().await.try_recv();
-        match waiting {
-            Ok(sandbox) => Ok(sandbox),
-            Err(_) => self.client.create(self.spec.clone()).await,
+        // Where room is short, the refill may be given the place that our own start waits for.
+        let refilled = async {
+            loop {
+                tokio::time::sleep(LOOK_AGAIN).await;
+                if let Ok(sandbox) = self.ready.lock().await.try_recv() {
+                    return sandbox;
+                }
+            }
+        };
+        if let Ok(sandbox) = self.ready.lock().await.try_recv() {
+            return Ok(sandbox);
+        }
+        tokio::select! {
+            biased;
+            created = self.client.create(self.spec.clone()) => created,
+            sandbox = refilled => Ok(sandbox),
         }
     }
 

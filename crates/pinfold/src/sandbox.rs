@@ -10,7 +10,8 @@ use tokio::sync::OnceCell;
 
 use crate::changes::census::Census;
 use crate::registry::Backend;
-use crate::{Client, Output, Process, ProcessHandle};
+use crate::ward::desk;
+use crate::{Client, Output, Process, ProcessHandle, queue};
 
 /// A sandbox. If it is tied, the handle that created it owns it, and dropping that ends it.
 ///
@@ -38,16 +39,24 @@ impl Shared {
     }
 
     pub(crate) async fn connection(&self) -> Result<&dyn Connection> {
-        let connect = async || {
-            self.backend.provider.connect(&self.id).await.map_err(|error| match self.queued() {
-                Some(_) => {
-                    Error::new(ErrorKind::WrongState, format!("`{}` has not started yet", self.id))
-                        .with_cause("it is queued until there is room")
-                }
-                None => error,
-            })
-        };
+        let connect =
+            async || self.backend.provider.connect(&self.id).await.map_err(|it| self.explain(it));
         Ok(&**self.connection.get_or_try_init(connect).await?)
+    }
+
+    /// Adds what its provider does not know to an error that says that it is not running.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        if self.queued().is_some() {
+            return Error::new(ErrorKind::WrongState, format!("`{}` has not started yet", self.id))
+                .with_cause("it is queued until there is room");
+        }
+        let state = self.outpost().and_then(|it| desk::State::read(&it.desk(&self.id)));
+        match state.ok().and_then(|state| state.timed_out) {
+            Some(reason) if error.kind() == ErrorKind::WrongState => {
+                error.with_cause(format!("it timed out, as {reason}"))
+            }
+            _ => error,
+        }
     }
 
     fn queued(&self) -> Option<SandboxInfo> {
@@ -186,7 +195,7 @@ impl Sandbox {
         let (backend, queued) = (&self.shared.backend, self.shared.queued());
         match (backend.provider.inspect(self.id()).await, queued) {
             (Err(error), Some(queued)) if error.kind() == ErrorKind::NotFound => Ok(queued),
-            (info, _) => backend.up_to_date(info?),
+            (info, queued) => backend.up_to_date(queue::merge(info?, queued.as_ref())),
         }
     }
 
@@ -201,16 +210,20 @@ impl Sandbox {
         self.shared.backend.provider.pause(self.id()).await
     }
 
-    /// Kills its processes and keeps its files. It must be detached.
+    /// Kills its processes and keeps its files, or calls off a queued start. It must be detached.
     pub async fn stop(&self) -> Result<()> {
         self.shared.require([Feature::Stop])?;
-        let SandboxInfo { id, spec, state, .. } = self.inspect().await?;
+        let info = self.shared.backend.provider.inspect(self.id()).await;
+        let SandboxInfo { id, spec, state, .. } = info.map_err(|it| self.shared.explain(it))?;
         if spec.lifetime == Lifetime::Tied && state != State::Stopped {
             let message = format!("`{id}` lives only as long as its owner");
             return Err(Error::new(ErrorKind::WrongState, message)
                 .with_hint(format!("end it with `pinfold rm {id}`")));
         }
-        self.shared.client.dequeue(&self.shared.backend, &id);
+        // A create that has yet to return would take the loss of its ticket for a removal.
+        if matches!(state, State::Stopped | State::Lost) {
+            self.shared.client.dequeue(&self.shared.backend, &id);
+        }
         self.shared.backend.provider.stop(&id).await
     }
 

@@ -58,8 +58,9 @@ impl Client {
         self.store.path().join("keeper")
     }
 
-    /// If the keeper has died, starts another, and returns once that has restored its wards.
-    pub(crate) async fn revive_keeper(&self) {
+    /// If the keeper has died, starts another, and returns once that has restored networks,
+    /// previews and deadlines. Creating, finding and listing sandboxes do this by themselves.
+    pub async fn revive_keeper(&self) {
         let Ok(dir) = File::open(self.keeper_dir()) else { return };
         let knocked = tokio::net::UnixStream::connect(short_path(&dir, SOCKET)).await;
         if knocked.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -62,7 +62,14 @@ async fn take_post(Boot { home, proxies }: Boot) -> Result<Option<(Post, Vec<Not
     let notices = match UnixStream::connect(short_path(&dir, SOCKET)).await {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            restore(&keeper, proxies).await?
+            let notices = restore(&keeper, &proxies).await?;
+            // A start whose client died with the last keeper may not have shown itself yet.
+            let keeper = keeper.clone();
+            tokio::spawn(async move {
+                sleep(LINGER).await;
+                restore(&keeper, &proxies).await
+            });
+            notices
         }
         _ => return Ok(None),
     };
@@ -72,7 +79,7 @@ async fn take_post(Boot { home, proxies }: Boot) -> Result<Option<(Post, Vec<Not
     Ok(Some((Post { keeper, dir, listener }, notices)))
 }
 
-async fn restore(keeper: &Keeper, proxies: Proxies) -> Result<Vec<Notice>> {
+async fn restore(keeper: &Keeper, proxies: &Proxies) -> Result<Vec<Notice>> {
     let mut sandboxes = Vec::new();
     for backend in keeper.backends() {
         let provider = backend?.provider;
@@ -107,26 +114,33 @@ async fn tend(keeper: &Keeper, provider: &str, id: &SandboxId, request: Request)
 
 impl Post {
     async fn serve(self) -> io::Result<()> {
+        let Self { mut keeper, dir, listener } = self;
         let mut last_busy = Instant::now();
         loop {
-            match timeout(LINGER, self.listener.accept()).await {
-                Ok(Ok((client, _))) => drop(tokio::spawn(attend(self.keeper.clone(), client))),
+            match timeout(LINGER, listener.accept()).await {
+                Ok(Ok((client, _))) => drop(tokio::spawn(attend(Arc::downgrade(&keeper), client))),
                 Ok(Err(_)) => sleep(Duration::from_millis(10)).await,
                 Err(_) => {}
             }
-            if Arc::strong_count(&self.keeper) > 1 {
+            if Arc::strong_count(&keeper) > 1 {
                 last_busy = Instant::now();
             } else if last_busy.elapsed() >= LINGER {
-                self.dir.lock()?;
-                return fs::remove_file(short_path(&self.dir, SOCKET));
+                // Once this succeeds, no errand can begin.
+                let Err(wanted) = Arc::try_unwrap(keeper) else {
+                    dir.lock()?;
+                    return fs::remove_file(short_path(&dir, SOCKET));
+                };
+                keeper = wanted;
             }
         }
     }
 }
 
-async fn attend(keeper: Keeper, client: UnixStream) -> io::Result<()> {
+/// Most callers only knock, to see that there is a keeper, and that must not keep it from exiting.
+async fn attend(keeper: Weak<Client>, client: UnixStream) -> io::Result<()> {
     let mut line = Line::new(client)?;
     let Errand { provider, id, request } = line.receive().await?;
+    let Some(keeper) = keeper.upgrade() else { return Ok(()) };
     match line.call(&()).await {
         Ok(true) => line.send(&tend(&keeper, &provider, &id, request).await).await,
         Ok(false) => Ok(()),

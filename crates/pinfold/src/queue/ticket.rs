@@ -4,13 +4,15 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pinfold_core::{SandboxId, Spec};
 use serde::{Deserialize, Serialize};
 
 const WAITING: &str = "waiting";
 const STARTING: &str = "starting";
+/// A holder that has not looked for this long is suspended, and would hold up the whole line.
+const STALE: Duration = Duration::from_secs(15);
 
 /// What a ticket is for. It is of no use once its holder is gone, so it needs no version.
 #[derive(Serialize, Deserialize)]
@@ -23,7 +25,14 @@ pub(super) struct Wish {
 /// Ours. Dropping it gives the place up.
 pub(super) struct Ticket {
     pub(super) path: PathBuf,
-    _lock: File,
+    file: File,
+}
+
+impl Ticket {
+    /// Shows that its holder is still looking.
+    pub(super) fn refresh(&self) {
+        let _ = self.file.set_modified(SystemTime::now());
+    }
 }
 
 /// The sole right to add tickets and to let one through.
@@ -47,11 +56,11 @@ impl Counter {
         let mut file = File::create(&draft)?;
         file.lock()?;
         file.write_all(&serde_json::to_vec(wish)?)?;
-        fs::rename(draft, &path).map(|()| Ticket { path, _lock: file })
+        fs::rename(draft, &path).map(|()| Ticket { path, file })
     }
 
     pub(super) fn let_through(&self, ticket: &mut Ticket) -> io::Result<()> {
-        let path = ticket.path.with_extension(STARTING);
+        let path = once_through(&ticket.path);
         fs::rename(&ticket.path, &path).map(|()| ticket.path = path)
     }
 }
@@ -80,6 +89,15 @@ pub(super) fn all(dir: &Path) -> Vec<PathBuf> {
     let mut tickets = Vec::from_iter(paths.filter(|path| path.extension().is_some()));
     tickets.sort();
     tickets
+}
+
+pub(super) fn once_through(path: &Path) -> PathBuf {
+    path.with_extension(STARTING)
+}
+
+pub(super) fn is_stale(path: &Path) -> bool {
+    let refreshed = path.metadata().and_then(|it| it.modified());
+    refreshed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > STALE))
 }
 
 pub(super) fn is_waiting(path: &Path) -> bool {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pinfold_core::units::{format_duration, now_ms};
-use pinfold_core::{Activity, Lifetime, OnTimeout, Result};
+use pinfold_core::{Activity, Lifetime, OnTimeout, Result, State};
 use tokio::time::{Instant, timeout};
 
 use super::{PATIENCE, Ward};
@@ -21,31 +21,37 @@ const MIN_CPU_MS: u64 = 20;
 
 pub(super) struct Idleness {
     last_active: Instant,
-    /// When the CPU time was last read, and what it was.
-    sample: (Instant, u64),
+    last_look: Instant,
+    /// A time, and the CPU time by then, from which use is measured.
+    baseline: (Instant, u64),
 }
 
 impl Idleness {
     pub(super) fn new() -> Self {
-        Self { last_active: Instant::now(), sample: (Instant::now(), 0) }
+        let now = Instant::now();
+        Self { last_active: now, last_look: now, baseline: (now, 0) }
     }
 
     /// A guest that does not answer is given the benefit of the doubt.
     fn observe(&mut self, activity: Option<Activity>, traffic_quiet: Duration) {
         let now = Instant::now();
-        let (then, cpu_then) = self.sample;
-        self.sample = (now, activity.map_or(cpu_then, |it| it.cpu_ms));
-        let enough = MIN_CPU_MS.max((now - then).as_millis() as u64 / CPU_SHARE);
-        let quiet = match activity {
-            Some(it) if !it.paused && it.cpu_ms.saturating_sub(cpu_then) < enough => it.quiet,
-            _ => Duration::ZERO,
-        };
+        let (then, cpu_then) = self.baseline;
+        let cpu_ms = activity.map_or(cpu_then, |it| it.cpu_ms);
+        let share = (now - then).as_millis() as u64 / CPU_SHARE;
+        let is_working = cpu_ms.saturating_sub(cpu_then) >= share.max(MIN_CPU_MS);
+        // Under a short limit, light work needs several looks to add up to something.
+        if is_working || share >= MIN_CPU_MS {
+            self.baseline = (now, cpu_ms);
+        }
+        let quiet = activity.filter(|it| !it.paused && !is_working).map(|it| it.quiet);
+        let quiet = quiet.unwrap_or_default();
+        self.last_look = now;
         self.last_active = now - quiet.min(traffic_quiet).min(now - self.last_active);
     }
 
     fn until_due(&self, limit: Duration) -> Duration {
         let interval = (limit / 4).clamp(Duration::from_millis(100), LONGEST_NAP);
-        let until_sample = interval.saturating_sub(self.sample.0.elapsed());
+        let until_sample = interval.saturating_sub(self.last_look.elapsed());
         until_sample.min(limit.saturating_sub(self.last_active.elapsed()))
     }
 }
@@ -59,24 +65,27 @@ impl Ward {
         self.info.spec.idle_limit().filter(|_| self.run.is_some())
     }
 
+    pub(super) fn is_overdue(&self) -> bool {
+        self.deadline_ms().is_some_and(|deadline| deadline <= now_ms())
+    }
+
     pub(super) fn until_sweep(&self) -> Duration {
         let until = |ms: u64| ms.checked_sub(now_ms()).map(Duration::from_millis);
-        let ttl = self.deadline_ms().map(|deadline| match until(deadline) {
-            None if self.state.timed_out.is_some()
-                && self.info.spec.on_timeout == OnTimeout::Pause =>
-            {
-                LONGEST_NAP
-            }
-            left => left.unwrap_or(RETRY),
-        });
+        let overdue =
+            if self.info.state == State::Paused && self.pauses() { LONGEST_NAP } else { RETRY };
+        let ttl = self.deadline_ms().map(|deadline| until(deadline).unwrap_or(overdue));
         let awake = until(self.state.awake_until_ms).unwrap_or_default();
         let idle = self.idle_limit().map(|limit| self.idleness.until_due(limit).max(awake));
         let longest = if self.run.is_some() { LONGEST_NAP } else { RETRY };
         ttl.into_iter().chain(idle).fold(longest, Duration::min)
     }
 
+    fn pauses(&self) -> bool {
+        self.info.spec.on_timeout == OnTimeout::Pause
+    }
+
     pub(super) async fn sweep(&mut self) {
-        if self.deadline_ms().is_some_and(|deadline| deadline <= now_ms())
+        if self.is_overdue()
             && (self.run.is_some() || self.info.spec.on_timeout == OnTimeout::Destroy)
         {
             return self.expire("its time to live was over".into()).await;
@@ -101,23 +110,30 @@ impl Ward {
             shared.timed_out.store(action != OnTimeout::Pause, Relaxed);
             shared.client.tell(&Notice::TimedOut(shared.id.clone(), reason.clone()));
         }
-        // Even on a full disk it must end.
-        let _ = self.change(|state| _ = state.timed_out.get_or_insert(reason));
+        if self.state.timed_out.is_none() {
+            self.state.timed_out = Some(reason);
+            // Even on a full disk it must end.
+            let _ = self.desk.store(&self.state);
+        }
         let done = match action {
             OnTimeout::Stop => provider.stop(&shared.id).await,
             OnTimeout::Pause => provider.pause(&shared.id).await,
             OnTimeout::Destroy => self.sandbox.destroy().await,
         };
-        if done.is_ok() && action != OnTimeout::Pause {
-            self.run = None;
+        match (done, action) {
+            (Ok(()), OnTimeout::Pause) => self.info.state = State::Paused,
+            (Ok(()), _) => (self.run, self.info.state) = (None, State::Stopped),
+            (Err(_), _) => {}
         }
     }
 
     /// A sandbox that comes back after its time is up gets its whole time to live again.
     pub(super) fn renew(&mut self) -> Result<()> {
-        let is_over = self.deadline_ms().is_some_and(|deadline| deadline <= now_ms());
-        let fresh =
-            self.info.spec.ttl_ms.filter(|_| is_over).map(|ttl| now_ms().saturating_add(ttl));
+        let ttl = self.info.spec.ttl_ms.filter(|_| self.is_overdue());
+        let fresh = ttl.map(|ttl| now_ms().saturating_add(ttl));
+        if self.info.state == State::Paused {
+            self.info.state = State::Running;
+        }
         self.idleness.last_active = Instant::now();
         self.change(|state| {
             state.deadline_ms = fresh.or(state.deadline_ms);

@@ -16,7 +16,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pinfold_core::units::now_ms;
 use pinfold_core::{
     Context, Error, ErrorKind, Lifetime, OnTimeout, Outpost, Result, SandboxInfo, Spec, State,
 };
@@ -33,10 +32,12 @@ use crate::post::{self, Line};
 const SOCKET: &str = "ward-1.sock";
 /// How long a guest, a client or another ward may take to respond.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Keeps a failure that repeats, such as a lack of descriptors, from becoming a busy loop.
+const BREATHER: Duration = Duration::from_millis(100);
 
 pub(crate) struct Ward {
     sandbox: Sandbox,
-    /// As it was when the sandbox was last seen to start or end.
+    /// As it was when the sandbox was last seen to start or end, or was timed out or renewed.
     info: SandboxInfo,
     state: desk::State,
     vault: Arc<Vault>,
@@ -130,15 +131,23 @@ impl Ward {
                     None => pending().await,
                 }
             };
+            let mut has_ended = false;
             tokio::select! {
                 biased;
-                () = ended => self.run = None,
-                Ok((client, _)) = self.listener.accept() => drop(self.attend(client).await),
+                () = ended => (self.run, has_ended) = (None, true),
+                accepted = self.listener.accept() => match accepted {
+                    Ok((client, _)) => drop(self.attend(client).await),
+                    Err(_) => sleep(BREATHER).await,
+                },
                 () = nap => {}
             }
-            let is_over = self.run.is_none() && self.info.spec.lifetime == Lifetime::Tied;
-            if is_over || self.run.is_none() && self.look().await.is_err() {
+            let is_tied = self.info.spec.lifetime == Lifetime::Tied;
+            if self.run.is_none() && (is_tied || self.look().await.is_err()) {
                 return;
+            }
+            if has_ended && self.run.is_some() {
+                // The watch broke, not the sandbox, and may well break again at once.
+                sleep(BREATHER).await;
             }
             self.sweep().await;
             self.serve().await;
@@ -149,9 +158,10 @@ impl Ward {
     fn is_wanted(&self) -> bool {
         let is_doomed =
             self.info.spec.on_timeout == OnTimeout::Destroy && self.deadline_ms().is_some();
+        let may_run = self.info.state == State::Starting;
         self.run.is_some()
             || self.info.spec.lifetime == Lifetime::Detached
-                && (is_doomed || !self.vault.is_empty())
+                && (may_run || is_doomed || !self.vault.is_empty())
     }
 
     /// Learns the sandbox's state. An error means that it is gone.
@@ -206,7 +216,7 @@ impl Ward {
             Request::Open(port, access, address) => self.open(port, access, address).await?,
             Request::Close(port) => self.close(port).await?,
         }
-        if self.deadline_ms().is_some_and(|deadline| deadline <= now_ms()) && !must_serve {
+        if self.is_overdue() && !must_serve {
             self.sweep().await;
         }
         self.serve().await;

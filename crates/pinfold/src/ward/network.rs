@@ -110,7 +110,10 @@ impl Ward {
     /// Starts whichever of the gateway and the previews should be running and is not.
     pub(super) async fn serve(&mut self) {
         let Some(mut run) = self.run.take() else { return };
-        run.fault = None;
+        run.fault = (self.state.upstream.is_none() && !self.egress().is_closed()).then(|| {
+            Error::new(ErrorKind::WrongState, "it has no network, as its create was cut short")
+                .with_hint("repeat the create with the same `--id`, or stop and start it")
+        });
         if let Some(upstream) = self.state.upstream.clone().filter(|_| run.gateway.is_none()) {
             let start = async {
                 let egress = self.egress();
