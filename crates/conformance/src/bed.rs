@@ -3,6 +3,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use pinfold::units::MIB;
 use pinfold::{Capabilities, Client, ErrorKind, Feature, MountMode, Sandbox, SandboxId, Spec};
@@ -67,6 +68,11 @@ impl Bed {
     /// `bytes`, or a tenth of that on a slow machine.
     pub fn scaled(&self, bytes: u64) -> u64 {
         if self.target.slow { bytes / 10 } else { bytes }
+    }
+
+    /// `duration`, or ten times that on a slow machine.
+    pub fn stretched(&self, duration: Duration) -> Duration {
+        if self.target.slow { duration * 10 } else { duration }
     }
 
     /// The spec that all of a case's sandboxes must start from.
@@ -142,6 +148,7 @@ impl Bed {
             Feature::Rootfs => spec.rootfs(self.dir.path()),
             Feature::Volume => spec.volume(self.name("refused").parse()?, "/mnt"),
             Feature::Detach => spec.detached(),
+            Feature::Timeout => spec.ttl(Duration::from_secs(60)),
             _ => spec.need(feature),
         };
         let error = refused(self.create(spec).await, ErrorKind::Unsupported)?;

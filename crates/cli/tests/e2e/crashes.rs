@@ -11,7 +11,7 @@ use crate::traces::{GUEST, WARDEN};
 const BUSY: &str = "sh -c 'setsid sleep 1000 & echo ready; sleep 1000'";
 
 /// Starts pinfold `count` times, and calls `strike` at moments spread over the time that it takes.
-fn at_random_moments(bed: &Bed, count: usize, line: &str, strike: impl Fn(Running)) {
+pub(crate) fn at_random_moments(bed: &Bed, count: usize, line: &str, strike: impl Fn(Running)) {
     let start = || Running::start(bed.command("pinfold").args(line.split(' ')));
     let time = |_| {
         let began = Instant::now();

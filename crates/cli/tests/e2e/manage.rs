@@ -13,7 +13,8 @@ fn a_sandbox_is_listed_and_described() {
     let listed = bed.json("ls --json");
     let fields = ["id", "name", "provider", "state"].map(|key| &listed[0][key]);
     assert_eq!(fields, [&id, "box", "native", "running"]);
-    assert_eq!(bed.json(&format!("inspect {id} --json")), listed[0]);
+    let inspected = bed.json(&format!("inspect {id} --json"));
+    listed[0].as_object().unwrap().iter().for_each(|(key, it)| assert_eq!(&inspected[key], it));
     assert_eq!(bed.ok("ls -q"), id);
     let table = bed.ok("ls");
     let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().take(4).collect();

@@ -50,6 +50,8 @@ fn during_a_stalled_start() {
     cache.lock().unwrap();
     let create = bed.start("create --name box");
     wait_until("the name is taken", || bed.traces.home.join("names/box").is_symlink());
+    // Until then it goes by the warden's name, and would be stopped too.
+    wait_until("the guest has its own name", || bed.traces.has_process(GUEST));
     assert!(bed.traces.signal(WARDEN, Signal::STOP));
     cache.unlock().unwrap();
     bed.ok("rm box");

@@ -18,6 +18,7 @@ use crate::bed::{Bed, eventually};
 
 pub(crate) const WARDEN: &str = "pinfold-warden";
 pub(crate) const GUEST: &str = "pinfold-guest";
+pub(crate) const KEEPER: &str = "pinfold-keeper";
 pub(crate) const LODGER: &str = "pinfold-ids";
 
 pub(crate) struct Traces {
@@ -71,14 +72,18 @@ impl Traces {
         entries("/proc").filter_map(ours).collect()
     }
 
+    pub(crate) fn pids(&self, name: &str) -> Vec<Pid> {
+        let named = self.processes().into_iter().filter(|(_, found)| found == name);
+        named.map(|(pid, _)| pid).collect()
+    }
+
     /// Signals our processes of this name, and says whether there were any.
     pub(crate) fn signal(&self, name: &str, signal: Signal) -> bool {
-        let named = self.processes().into_iter().filter(|(_, found)| found == name);
-        named.filter(|(pid, _)| kill_process(*pid, signal).is_ok()).count() > 0
+        self.pids(name).into_iter().filter(|pid| kill_process(*pid, signal).is_ok()).count() > 0
     }
 
     pub(crate) fn has_process(&self, name: &str) -> bool {
-        self.processes().iter().any(|(_, found)| found == name)
+        !self.pids(name).is_empty()
     }
 
     /// The lodger of subordinate ids, and the file that it has locked.

@@ -12,6 +12,7 @@ mod limits;
 mod mounts;
 mod output;
 mod snapshots;
+mod timeouts;
 mod trees;
 mod volumes;
 
@@ -34,6 +35,7 @@ pub fn all() -> impl Iterator<Item = Case> {
         snapshots::CASES,
         volumes::CASES,
         lifetimes::CASES,
+        timeouts::CASES,
         isolation::CASES,
         limits::CASES,
         guest::CASES,
