@@ -58,7 +58,10 @@ pub(crate) async fn port(client: &Client, args: PortArgs) -> Result<()> {
         let ports = sandbox.care().await?.ports;
         return match args.format.json {
             true => print::json(&Vec::from_iter(ports.iter().map(to_json))),
-            false => print::table(ports.iter().map(|it| [it.port.to_string(), it.url()])),
+            // The URL alone would not show that a port is open to other machines.
+            false => print::table(
+                ports.iter().map(|it| [it.port.to_string(), it.address.to_string(), it.url()]),
+            ),
         };
     };
     if args.close {
@@ -70,8 +73,9 @@ pub(crate) async fn port(client: &Client, args: PortArgs) -> Result<()> {
         _ => Access::Token,
     };
     let opening = sandbox.open_port(port, access, args.listen).await?;
-    if !opening.address.ip().is_loopback() {
-        print::note(&format!("other machines can reach {}, without TLS", opening.address));
+    if !opening.address.ip().to_canonical().is_loopback() {
+        let lack = if opening.token.is_some() { "TLS" } else { "TLS or a token" };
+        print::note(&format!("other machines can reach {}, without {lack}", opening.address));
     }
     // Not for TCP: some servers take a connection that says nothing for a fault, or for their only one.
     if !args.tcp && sandbox.dial(port).await.is_err_and(|error| error.kind() == ErrorKind::NotFound)

@@ -81,11 +81,12 @@ impl Switch {
 }
 
 /// Answers a client's requests, until it leaves or `closing` and the last answer have ended.
+/// Returns whether the connection ended in good order.
 pub(crate) async fn serve<F: Future<Output = Response<Body>>>(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     answer: impl Fn(Request<Incoming>) -> F,
     closing: impl Future<Output = ()>,
-) {
+) -> bool {
     let service = service_fn(|request| {
         let answer = answer(request);
         async { Ok::<_, Infallible>(answer.await) }
@@ -97,8 +98,8 @@ pub(crate) async fn serve<F: Future<Output = Response<Body>>>(
     let mut connection = std::pin::pin!(connection);
     tokio::select! {
         biased;
-        _ = &mut connection => return,
+        ended = &mut connection => return ended.is_ok(),
         () = closing => connection.as_mut().graceful_shutdown(),
     }
-    let _ = connection.await;
+    connection.await.is_ok()
 }

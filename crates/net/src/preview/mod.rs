@@ -3,7 +3,7 @@
 mod door;
 mod visit;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use base64::Engine;
@@ -15,7 +15,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use self::visit::Visit;
 use crate::Traffic;
 use crate::budget::{REST, Share};
 use crate::relay::{self, pump_all};
@@ -73,8 +72,10 @@ impl Opening {
     /// A URL that works as it is, on this machine.
     pub fn url(&self) -> String {
         let mut address = self.address;
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        match address {
+            _ if !address.ip().is_unspecified() => {}
+            SocketAddr::V4(_) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+            SocketAddr::V6(_) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
         }
         match (self.access, &self.token) {
             (Access::Tcp, _) => format!("tcp://{address}"),
@@ -128,7 +129,7 @@ async fn listen(socket: TcpListener, opening: Arc<Opening>, dial: Dial, traffic:
         visits.spawn(async move {
             match opening.access {
                 Access::Tcp => forward(visitor, &dial, opening.port, &traffic).await,
-                _ => Visit::new(opening, dial, traffic).serve(visitor).await,
+                _ => visit::serve(visitor, opening, dial, traffic).await,
             }
             drop(ticket);
         });
