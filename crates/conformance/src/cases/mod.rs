@@ -10,7 +10,9 @@ mod layers;
 mod lifetimes;
 mod limits;
 mod mounts;
+mod network;
 mod output;
+mod ports;
 mod snapshots;
 mod timeouts;
 mod trees;
@@ -37,6 +39,8 @@ pub fn all() -> impl Iterator<Item = Case> {
         lifetimes::CASES,
         timeouts::CASES,
         isolation::CASES,
+        network::CASES,
+        ports::CASES,
         limits::CASES,
         guest::CASES,
     ];
