@@ -4,8 +4,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::bed::{Bed, wait_until};
-
-const KEEPER: &str = "pinfold-keeper";
+use crate::traces::KEEPER;
 
 #[test]
 fn asking_again_gives_the_same_url_and_the_list_has_it() {
