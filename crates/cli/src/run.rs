@@ -1,7 +1,7 @@
 //! `run`, `exec`, `shell` and `attach`.
 
 use pinfold::units::now_ms;
-use pinfold::{Client, Command, CommandId, Remains, Result, Sandbox};
+use pinfold::{Client, Command, CommandId, Notice, Remains, Result, Sandbox};
 use serde_json::json;
 
 use crate::args::{AttachArgs, CommandArgs, Environment, ExecArgs, Format, RunArgs, ShellArgs};
@@ -98,7 +98,14 @@ pub(crate) async fn exec(client: &Client, args: ExecArgs) -> Result<u8> {
     command.id = args.id;
     let format = args.command.format;
     if !args.detach {
-        return run_in(&sandbox, command, format, Remedy::Net(&args.target.sandbox)).await;
+        let status = run_in(&sandbox, command, format, Remedy::Net(&args.target.sandbox)).await?;
+        // To its command, a sandbox that the keeper has stopped is merely lost.
+        if status == crate::FAILURE
+            && let Some(reason) = sandbox.care().await.ok().and_then(|care| care.timed_out)
+        {
+            print::note(&Notice::TimedOut(sandbox.id().clone(), reason).to_string());
+        }
+        return Ok(status);
     }
     let foreground = foreground(&command, format);
     let process = sandbox.spawn(command).await?;

@@ -48,6 +48,18 @@ fn it_comes_with_a_deadline_and_goes_with_the_last() {
 }
 
 #[test]
+fn it_stays_for_a_stopped_sandbox_that_it_must_destroy() {
+    let bed = Bed::new();
+    bed.ok("create --name box --ttl 1h --on-timeout destroy");
+    let keeper = bed.traces.pids(KEEPER);
+    bed.ok("stop box");
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert_eq!(bed.traces.pids(KEEPER), keeper);
+    bed.ok("rm box");
+    bed.traces.assert_none();
+}
+
+#[test]
 fn a_run_needs_none() {
     let bed = Bed::new();
     bed.script("unset HTTPS_PROXY; pinfold run --ttl 1h --idle 1h --allow a.test -- true").ok();
@@ -169,9 +181,10 @@ fn no_kill_during_a_start_or_an_extension_leaves_a_sandbox_without_its_deadline(
     bed.ok("create --name kept --ttl 200ms");
     wait_until_none_runs(&bed);
     at_random_moments(&bed, 12, "start kept", |running| strike(&bed, &round, running));
-    bed.ok("start kept");
+    // So short a time may be up before a start is over.
+    bed.call("start kept");
     at_random_moments(&bed, 12, "extend kept 20ms", |running| {
         strike(&bed, &round, running);
-        bed.ok("start kept");
+        bed.call("start kept");
     });
 }

@@ -87,6 +87,14 @@ fn the_idle_limit_is_15_minutes_unless_set() {
 }
 
 #[test]
+fn a_command_that_a_timeout_cuts_short_says_so() {
+    let bed = Bed::new();
+    bed.ok(if is_slow() { "create --name box --ttl 20s" } else { "create --name box --ttl 1s" });
+    let stderr = bed.call("exec box -- sleep 1000").exits(125).stderr;
+    assert!(stderr.contains("its time to live was over"), "{stderr}");
+}
+
+#[test]
 fn a_bad_timeout_is_refused() {
     let bed = Bed::new();
     for (flags, complaint) in

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use pinfold_core::{Context, ErrorKind, Lifetime, Result, SandboxId, SandboxInfo};
-use pinfold_net::Proxies;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -62,12 +61,12 @@ async fn take_post(Boot { home, proxies }: Boot) -> Result<Option<(Post, Vec<Not
     let notices = match UnixStream::connect(short_path(&dir, SOCKET)).await {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            let notices = restore(&keeper, &proxies).await?;
+            let notices = restore(&keeper, Request::Restore(proxies)).await?;
             // A start whose client died with the last keeper may not have shown itself yet.
             let keeper = keeper.clone();
             tokio::spawn(async move {
                 sleep(LINGER).await;
-                restore(&keeper, &proxies).await
+                restore(&keeper, Request::Status).await
             });
             notices
         }
@@ -79,7 +78,8 @@ async fn take_post(Boot { home, proxies }: Boot) -> Result<Option<(Post, Vec<Not
     Ok(Some((Post { keeper, dir, listener }, notices)))
 }
 
-async fn restore(keeper: &Keeper, proxies: &Proxies) -> Result<Vec<Notice>> {
+/// Puts `request` to every sandbox that should have a ward, which gives one to those that lack it.
+async fn restore(keeper: &Keeper, request: Request) -> Result<Vec<Notice>> {
     let mut sandboxes = Vec::new();
     for backend in keeper.backends() {
         let provider = backend?.provider;
@@ -92,7 +92,7 @@ async fn restore(keeper: &Keeper, proxies: &Proxies) -> Result<Vec<Notice>> {
         sandboxes.extend(provider.list().await?.into_iter().filter(had_ward));
     }
     let restore = |info: SandboxInfo| {
-        let (keeper, request) = (keeper.clone(), Request::Restore(proxies.clone()));
+        let (keeper, request) = (keeper.clone(), request.clone());
         async move {
             let SandboxInfo { id, provider, state, .. } = info;
             // One that is stopped is told of its secrets when it starts.

@@ -84,10 +84,13 @@ impl Ward {
         self.info.spec.on_timeout == OnTimeout::Pause
     }
 
+    /// Whether its time is up, and that leaves something to do.
+    pub(super) fn is_due(&self) -> bool {
+        self.is_overdue() && (self.run.is_some() || self.info.spec.on_timeout == OnTimeout::Destroy)
+    }
+
     pub(super) async fn sweep(&mut self) {
-        if self.is_overdue()
-            && (self.run.is_some() || self.info.spec.on_timeout == OnTimeout::Destroy)
-        {
+        if self.is_due() {
             return self.expire("its time to live was over".into()).await;
         }
         let is_due = |limit: &Duration| self.idleness.until_due(*limit).is_zero();

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, Egress, Error, ErrorKind, Lifetime, Result, SandboxInfo};
@@ -84,6 +84,11 @@ impl Desk {
         };
         let dir = claim().with_context(|| format!("cannot use `{}`", path.display()))?;
         Ok(dir.map(|dir| Self { path, dir, is_durable: lifetime == Lifetime::Detached }))
+    }
+
+    /// False once its sandbox has been removed, even if another has taken the id.
+    pub(super) fn is_in_place(&self) -> bool {
+        matches!((self.path.metadata(), self.dir.metadata()), (Ok(a), Ok(b)) if a.ino() == b.ino())
     }
 
     pub(super) fn store(&self, state: &State) -> Result<()> {

@@ -139,7 +139,10 @@ impl Ward {
                     Ok((client, _)) => drop(self.attend(client).await),
                     Err(_) => sleep(BREATHER).await,
                 },
-                () = nap => {}
+                // A start would be announced, so only a removal can have been missed.
+                () = nap => if self.is_dormant() && self.desk.is_in_place() {
+                    continue;
+                },
             }
             let is_tied = self.info.spec.lifetime == Lifetime::Tied;
             if self.run.is_none() && (is_tied || self.look().await.is_err()) {
@@ -152,6 +155,10 @@ impl Ward {
             self.sweep().await;
             self.serve().await;
         }
+    }
+
+    fn is_dormant(&self) -> bool {
+        matches!(self.info.state, State::Stopped | State::Lost) && !self.is_due()
     }
 
     /// A stopped sandbox is still wanted for its secrets, or until its time is up.
