@@ -1,8 +1,10 @@
 //! Reaching a server that the policy has allowed, directly or through the company's proxy.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -11,8 +13,8 @@ use pinfold_core::HostName;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
-use tokio::net::{TcpStream, lookup_host};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -81,7 +83,7 @@ impl Dialer {
             let addresses = Vec::from_iter(lookup_host(&place).await?.map(|it| it.ip()));
             let mut stream = direct(&addresses, proxy.port).await?;
             if proxy.uses_tls {
-                stream = bridge(self.secure(stream, &proxy.host).await?)?;
+                stream = bridge(self.secure(stream, &proxy.host).await?).await?;
             }
             let (target, login) = (authority(host, port), proxy.login);
             if port == PLAIN_HTTP {
@@ -148,16 +150,64 @@ async fn expect_tunnel(stream: &mut TcpStream) -> io::Result<()> {
     }
     match head.get(9..12).unwrap_or_default() {
         [b'2', ..] => Ok(()),
-        b"407" => Err(io::Error::other("it wants a login; `pinfold net` reads HTTPS_PROXY anew")),
+        b"407" => Err(io::Error::other(
+            "it wants a login; repeat a rule with `pinfold net`, which reads HTTPS_PROXY anew",
+        )),
         status => Err(io::Error::other(format!("it answered {}", status.escape_ascii()))),
     }
 }
 
-/// A plain socket that leads into `stream`, for a relay that moves pages between sockets.
-fn bridge(
-    mut stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-) -> io::Result<TcpStream> {
-    let (near, mut far) = tokio::net::UnixStream::pair()?;
-    tokio::spawn(async move { copy_bidirectional(&mut far, &mut stream).await });
-    TcpStream::from_std(std::os::fd::OwnedFd::from(near.into_std()?).into())
+/// A plain socket that leads into `stream`, for a relay that moves pages between sockets. It is TCP,
+/// since no other kind can pass on a reset.
+async fn bridge(stream: TlsStream<TcpStream>) -> io::Result<TcpStream> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let near = TcpStream::connect(listener.local_addr()?).await?;
+    let mut far = loop {
+        // Any other caller is a stranger.
+        let (far, caller) = listener.accept().await?;
+        if caller == near.local_addr()? {
+            break far;
+        }
+    };
+    [&near, &far].into_iter().for_each(relay::tune);
+    relay::reset_on_close(&far, true);
+    tokio::spawn(async move {
+        let (from_proxy, mut to_proxy) = tokio::io::split(stream);
+        let (mut from_near, mut to_near) = far.split();
+        // A proxy that has stopped reading may still have something to say.
+        let outward = async {
+            let mut buffer = vec![0; 16 << 10];
+            while let len @ 1.. = from_near.read(&mut buffer).await? {
+                if to_proxy.write_all(&buffer[..len]).await.and(to_proxy.flush().await).is_err() {
+                    break;
+                }
+            }
+            let _ = to_proxy.shutdown().await;
+            io::Result::Ok(())
+        };
+        let inward = async {
+            tokio::io::copy(&mut Lenient(from_proxy), &mut to_near).await?;
+            to_near.shutdown().await
+        };
+        let is_whole = tokio::try_join!(outward, inward).is_ok();
+        relay::reset_on_close(&far, !is_whole);
+    });
+    Ok(near)
+}
+
+/// What a TLS server sends. Many close without TLS's own goodbye, and browsers and curl take that
+/// for an end. A reset is still an error.
+pub(crate) struct Lenient<T>(pub(crate) T);
+
+impl<T: AsyncRead + Unpin> AsyncRead for Lenient<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Poll::Ready(match ready!(Pin::new(&mut self.0).poll_read(context, buffer)) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            read => read,
+        })
+    }
 }

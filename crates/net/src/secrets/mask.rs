@@ -1,6 +1,5 @@
 //! Covering secrets in what a server sends. Each byte becomes a `*`, so all lengths stay true.
 
-use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -13,7 +12,6 @@ use hyper::body::{Body, Frame, Incoming};
 use hyper::header::HeaderValue;
 use memchr::memmem::Finder;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 const IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
@@ -51,7 +49,7 @@ impl Mask {
     }
 
     /// Says whether there was anything to cover.
-    fn cover(&self, bytes: &mut [u8]) -> bool {
+    pub(super) fn cover(&self, bytes: &mut [u8]) -> bool {
         let found = |form: &Finder| {
             Vec::from_iter(form.find_iter(bytes).map(|start| start..start + form.needle().len()))
         };
@@ -64,7 +62,7 @@ impl Mask {
     ///
     /// What is held does not depend on the secret's text. If it did, a sandbox that can have its
     /// guesses echoed would learn from the delay whether each was right.
-    fn feed(&self, held: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
+    pub(super) fn feed(&self, held: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
         held.extend(bytes);
         self.cover(held);
         let longest = self.0.iter().map(|form| form.needle().len()).max().unwrap_or(0);
@@ -85,37 +83,6 @@ impl Mask {
 
     pub(super) fn cover_body(self, body: Incoming) -> Covered {
         Covered { body, mask: self, held: Vec::new() }
-    }
-
-    /// Copies a server's WebSocket frames, each covered by itself.
-    pub(super) async fn copy_frames(
-        &self,
-        server: impl AsyncRead + Unpin,
-        client: &mut (impl AsyncWrite + Unpin),
-    ) -> io::Result<()> {
-        let (mut server, mut buffer) = (BufReader::new(server), vec![0; 16 << 10]);
-        loop {
-            let [kind, short] = server.read_u16().await?.to_be_bytes();
-            let mut long = [0; 8];
-            let (width, is_compressed) =
-                (if short == 127 { 8 } else { 2 * usize::from(short == 126) }, kind & 0x70 != 0);
-            if is_compressed || short > 127 {
-                return Err(io::ErrorKind::InvalidData.into());
-            }
-            server.read_exact(&mut long[8 - width..]).await?;
-            let mut left = if width == 0 { short.into() } else { u64::from_be_bytes(long) };
-            let (mut ready, mut held) = ([&[kind, short], &long[8 - width..]].concat(), Vec::new());
-            while left > 0 {
-                let part = &mut buffer[..left.min(16 << 10) as usize];
-                left -= server.read_exact(part).await? as u64;
-                ready.extend(self.feed(&mut held, part));
-                if left > 0 {
-                    client.write_all(&std::mem::take(&mut ready)).await?;
-                }
-            }
-            client.write_all(&[ready, held].concat()).await?;
-            client.flush().await?;
-        }
     }
 }
 
@@ -185,7 +152,9 @@ mod tests {
         for form in logins.into_iter().chain(others.map(String::from)) {
             let mut bytes = form.clone().into_bytes();
             mask().cover(&mut bytes);
-            assert!(bytes.iter().filter(|it| **it == b'*').count() >= 30, "{form}");
+            let covered = bytes.iter().filter(|it| **it == b'*').count();
+            // Base64 keeps the user's name, and the characters that it shares with the secret.
+            assert!(covered >= form.len().min(31), "{form}");
         }
     }
 

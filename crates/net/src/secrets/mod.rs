@@ -4,6 +4,8 @@
 //! the sandbox alone trusts, and made again, verified, to the real server.
 
 mod authority;
+mod client;
+mod frames;
 mod mask;
 mod vault;
 
@@ -18,7 +20,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::http::uri::Authority as Place;
 use hyper::{Method, Request, Response, StatusCode};
 use pinfold_core::HostName;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
@@ -28,9 +30,10 @@ use self::mask::Mask;
 pub use self::vault::Vault;
 use crate::audit::{Action, Decision};
 use crate::connection::Connection;
+use crate::dial::Lenient;
 use crate::http::{self, Body, Sender, Switch, notice};
+use crate::lock;
 use crate::policy::{Denial, Grant};
-use crate::{lock, relay};
 
 struct Exchange<'a> {
     connection: &'a Connection,
@@ -52,13 +55,12 @@ pub(crate) async fn intercept(
 ) {
     let gateway = &connection.gateway;
     let Some(Ok(config)) = gateway.authority.as_ref().map(|it| it.config_for(name)) else { return };
-    // TLS has its own way to tell an end from a cut.
-    relay::reset_on_close(&inside, false);
-    let (reader, writer) = inside.into_split();
-    let inside = tokio::io::join(io::Cursor::new(hello).chain(reader), writer);
+    let inside = client::Client { hello: hello.into(), socket: inside };
     let mut driver = JoinSet::new();
     let verify = async {
         let outside = gateway.dialer().secure(outside, name.as_str()).await?;
+        let (reader, writer) = tokio::io::split(outside);
+        let outside = tokio::io::join(Lenient(reader), writer);
         let (sender, moving) = http::client(outside).await.map_err(io::Error::other)?;
         driver.spawn(moving);
         io::Result::Ok(sender.into())
@@ -94,7 +96,7 @@ pub(crate) async fn intercept(
         };
         tokio::select! {
             _ = upward => {}
-            _ = mask.copy_frames(from_server, &mut to_client) => {}
+            _ = frames::copy(&mask, from_server, &mut to_client) => {}
         }
         let _ = to_client.shutdown().await;
     }
