@@ -119,13 +119,15 @@ pub(crate) fn snapshot(bed: &Bed) -> Result {
             "for tool in docker pinfold; do $tool exec box rm -rf /tree; $tool cp tree box:/tree; done; rm -r tree",
         )?;
         let ours = "pinfold run --from saved -- test -d /tree/0; pinfold image rm saved";
-        let [docker, pinfold] = Race::new(title)
+        let and_start = "sh -ec 'pinfold snapshot box --name saved; pinfold run --from saved -- true'";
+        let [docker, pinfold, _] = Race::new(title)
             .with_own_clock("docker commit", || {
                 step(bed, "docker commit box saved", "docker rmi saved")
             })
             .with_own_clock("pinfold snapshot", || {
                 step(bed, "pinfold snapshot box --name saved", ours)
             })
+            .with_own_clock("that, and the first start from it", || step(bed, and_start, ours))
             .run(ROUNDS, REST)?;
         target("against docker commit", docker / pinfold, 5.0);
     }

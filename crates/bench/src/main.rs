@@ -1,6 +1,7 @@
 //! Times pinfold against its peers, and prints the ratios. `scripts/bench` sets it up and runs it.
 
 mod bed;
+mod egress;
 mod exec;
 mod images;
 mod memory;
@@ -16,7 +17,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 type Benchmark = fn(&Bed) -> Result;
 
-const BENCHMARKS: [(&str, Benchmark); 13] = [
+const BENCHMARKS: [(&str, Benchmark); 14] = [
     ("run", start::cold),
     ("user", start::cold_as_user),
     ("pool", start::warm),
@@ -30,9 +31,15 @@ const BENCHMARKS: [(&str, Benchmark); 13] = [
     ("load", images::load),
     ("snapshot", images::snapshot),
     ("restore", images::restore),
+    ("egress", egress::race),
 ];
 
 fn main() -> Result {
+    match &Vec::from_iter(std::env::args().skip(1))[..] {
+        [role] if role == "serve" => return egress::serve(),
+        [role, job, server] if role == "fetch" => return egress::fetch(job, server),
+        _ => {}
+    }
     let mut args = std::env::args().skip(1);
     let names = BENCHMARKS.map(|(name, _)| name).join("|");
     let usage = format!("usage: pinfold-bench DIR [{names}]...");
