@@ -21,6 +21,7 @@ mod stdio;
 mod terminal;
 
 use clap::{CommandFactory, Parser};
+use futures_util::future::LocalBoxFuture;
 use pinfold::{Client, Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -50,9 +51,24 @@ fn main() -> ! {
     let status = runtime
         .as_ref()
         .map_err(Clone::clone)
-        .and_then(|runtime| runtime.block_on(perform(client?, cli.action)));
+        .and_then(|runtime| runtime.block_on(begin(&client?, cli.action)));
     // Without dropping the runtime, which would wait for any thread that is blocked on input.
     std::process::exit(status.unwrap_or_else(|error| print::error(&error)).into())
+}
+
+/// A future is as large as the largest that it awaits, and each page of it is a fault. So the two
+/// commands whose start matters most have their own.
+fn begin(client: &Client, action: Action) -> LocalBoxFuture<'_, Result<u8>> {
+    match action {
+        Action::Run(args) => boxed(move || run::run(client, args)),
+        Action::Exec(args) => boxed(move || run::exec(client, args)),
+        action => boxed(move || perform(client.clone(), action)),
+    }
+}
+
+#[inline(never)]
+fn boxed<'a, F: Future + 'a>(make: impl FnOnce() -> F) -> LocalBoxFuture<'a, F::Output> {
+    Box::pin(make())
 }
 
 /// Returns the exit status.
@@ -67,8 +83,7 @@ async fn perform(client: Client, action: Action) -> Result<u8> {
         client.revive_keeper().await;
     }
     match action {
-        Action::Run(args) => return run::run(&client, args).await,
-        Action::Exec(args) => return run::exec(&client, args).await,
+        Action::Run(_) | Action::Exec(_) => return begin(&client, action).await,
         Action::Shell(args) => return run::shell(&client, args).await,
         Action::Attach(args) => return run::attach(&client, args).await,
         Action::Build(args) => return build::build(&client, args).await,
