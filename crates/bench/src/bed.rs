@@ -13,7 +13,7 @@ use crate::Result;
 
 pub(crate) struct Bed {
     /// Holds `bin` and `rootfs`.
-    dir: PathBuf,
+    pub(crate) dir: PathBuf,
     /// This run's own files.
     pub(crate) scratch: PathBuf,
     pub(crate) client: Client,

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::os::unix::process::parent_id;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -58,7 +59,9 @@ pub(crate) fn fetch(job: &str, server: &str) -> Result {
         let head = format!("{method} /{} HTTP/1.1\r\nHost: {server}\r\n", sent + wanted);
         let head = format!("{head}Connection: close\r\nContent-Length: {sent}\r\n\r\n");
         send(&mut stream, &head, sent, &buffer)?;
-        match drain(stream, &mut buffer)? > wanted {
+        let (mut reply, mut head) = (BufReader::new(stream), String::new());
+        while reply.read_line(&mut head)? > 2 {}
+        match head.contains(" 200 ") && drain(reply.take(wanted), &mut buffer)? == wanted {
             true => Ok(began.elapsed().as_secs_f64()),
             false => Err("the reply was cut short".into()),
         }
@@ -96,8 +99,10 @@ impl Drop for Helper {
 
 /// It must run in network and mount namespaces of its own, as `scripts/bench` has it.
 pub(crate) fn race(bed: &Bed) -> Result {
-    if std::fs::read_to_string("/proc/net/route")?.lines().count() > 1 {
-        return Err("run this through scripts/bench, which leaves it no route out".into());
+    let of = |pid: u32, kind| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
+    let is_shared = |kind| of(std::process::id(), kind) == of(parent_id(), kind);
+    if is_shared("net") || is_shared("mnt") {
+        return Err("run this through scripts/bench, which gives it namespaces of its own".into());
     }
     let own = std::env::current_exe()?.display().to_string();
     let server = Helper::start(&format!("unshare -n {own} serve"))?;
@@ -107,20 +112,26 @@ pub(crate) fn race(bed: &Bed) -> Result {
         "mount --bind {} /etc/hosts; ip link set lo up
         ip link add out type veth peer name in netns {world}
         ip address add 203.0.113.1/24 dev out; ip link set out up; ip route add default via {SERVER}
-        nsenter -nt {world} sh -ec 'ip address add {SERVER}/24 dev in; ip link set in up'",
+        nsenter -n -t {world} sh -ec 'ip address add {SERVER}/24 dev in; ip link set in up'",
         hosts.display()
     );
     finish(Command::new("sh").args(["-ec", &script]))?;
 
-    let tenants = [Helper::start("unshare -n sleep 1h")?, Helper::start("unshare -n sleep 1h")?];
-    let [slirp, pasta] = tenants.each_ref().map(|tenant| tenant.0.id().to_string());
-    let _peers = [
-        Helper::start(&format!("slirp4netns --configure --mtu=65520 {slirp} tap0"))?,
-        Helper::start(&format!(
-            "pasta -f -4 --config-net --runas 0 -t none -u none -T none -U none -g 203.0.113.9 \
-             --netns /proc/{pasta}/ns/net"
-        ))?,
-    ];
+    let mut peers = Vec::new();
+    let mut attach = |name: &str, program: &str| -> Result<String> {
+        let namespace = bed.scratch.join(name).display().to_string();
+        let script = format!("touch {namespace}; unshare --net={namespace} true");
+        finish(Command::new("sh").args(["-ec", &script]))?;
+        peers.push(Helper::start(&program.replace("NS", &namespace))?);
+        Ok(namespace)
+    };
+    let slirp = attach("slirp", "slirp4netns --configure --mtu=65520 --netns-type=path NS tap0")?;
+    // conda-forge's is newer, and Debian's has AVX2. The faster one counts.
+    let flags =
+        "-f -4 --config-net --runas 0 -t none -u none -T none -U none -g 203.0.113.9 --netns NS";
+    let conda = bed.dir.join("passt/bin/pasta");
+    let pasta = attach("pasta", &format!("{} {flags}", conda.display()))?;
+    let debian = attach("debian", &format!("pasta {flags}"))?;
     let mount = format!("{own}:/bench");
     for (name, flags) in [("listed", ["--allow", NAME]), ("public", ["--net", "public"])] {
         finish(bed.tool("pinfold", &["create", "--name", name, "--mount", &mount]).args(flags))?;
@@ -129,30 +140,37 @@ pub(crate) fn race(bed: &Bed) -> Result {
     let place = format!("{NAME}:80");
     let time = |mut command: Command, job: &str, place: &str| -> Result<Duration> {
         let output = command.args(["fetch", job, place]).stderr(Stdio::inherit()).output()?;
-        Ok(Duration::from_secs_f64(String::from_utf8(output.stdout)?.trim().parse()?))
+        let seconds = String::from_utf8(output.stdout)?.trim().parse();
+        Ok(Duration::from_secs_f64(seconds.map_err(|_| format!("{command:?} failed"))?))
     };
     let inside = |name| bed.tool("pinfold", &["exec", name, "--", "/bench"]);
-    let behind = |tenant: &str| {
-        let mut command = Command::new("nsenter");
-        command.args(["-nt", tenant, &own]);
-        command
+    // pasta now and then resets a transfer, which is not held against it.
+    let behind = |namespace: &str, job: &str| {
+        let attempt = || {
+            let mut command = Command::new("nsenter");
+            command.args([&format!("--net={namespace}"), &own]);
+            time(command, job, &place)
+        };
+        (0..5).fold(attempt(), |last, _| last.or_else(|_| attempt()))
     };
     let contenders = |title, job: &'static str| {
-        let (time, place, own, slirp, pasta) = (&time, &place, &own, &slirp, &pasta);
+        let (time, behind, place, own) = (&time, &behind, &place, &own);
+        let (slirp, pasta, debian) = (&slirp, &pasta, &debian);
         Race::new(title)
             .with_own_clock("no sandbox", move || time(Command::new(own), job, place))
             .with_own_clock("pinfold, allow-list", move || time(inside("listed"), job, place))
             .with_own_clock("pinfold, public", move || time(inside("public"), job, place))
-            .with_own_clock("slirp4netns", move || time(behind(slirp), job, place))
-            .with_own_clock("pasta", move || time(behind(pasta), job, place))
+            .with_own_clock("slirp4netns", move || behind(slirp, job))
+            .with_own_clock("pasta, conda-forge's", move || behind(pasta, job))
+            .with_own_clock("pasta, Debian's", move || behind(debian, job))
     };
     for (title, job) in [("Downloading 1 GiB", "download"), ("Uploading 1 GiB", "upload")] {
-        let [_, listed, public, slirp, pasta] =
+        let [_, listed, public, slirp, pasta, debian] =
             contenders(title, job).run(9, Duration::from_millis(50))?;
         target("against slirp4netns", slirp / listed.max(public), 2.0);
-        target("against pasta", pasta / listed.max(public), 1.0);
+        target("against pasta", pasta.min(debian) / listed.max(public), 1.0);
     }
-    let [bare, listed, public, _, _, spawn] =
+    let [bare, listed, public, _, _, _, spawn] =
         contenders("A new connection, with one request", "connect")
             .with("a bare spawn", || finish(&mut Command::new("/bin/true")))
             .run(21, Duration::from_millis(20))?;
@@ -180,6 +198,7 @@ pub(crate) fn race(bed: &Bed) -> Result {
         let mut command = bed.in_rootfs("pinfold", &["run"], flags);
         finish(command.env("KEY", "not a real key").args(["--", "/bin/true"]))
     };
+    finish(Command::new("umount").args([&slirp, &pasta, &debian]))?;
     Race::new("One command in a fresh sandbox")
         .with("no network", || run(&[]))
         .with("with an allow-list", || run(&["--allow", NAME]))

@@ -119,7 +119,8 @@ pub(crate) fn snapshot(bed: &Bed) -> Result {
             "for tool in docker pinfold; do $tool exec box rm -rf /tree; $tool cp tree box:/tree; done; rm -r tree",
         )?;
         let ours = "pinfold run --from saved -- test -d /tree/0; pinfold image rm saved";
-        let and_start = "sh -ec 'pinfold snapshot box --name saved; pinfold run --from saved -- true'";
+        let and_start =
+            "sh -ec 'pinfold snapshot box --name saved; pinfold run --from saved -- true'";
         let [docker, pinfold, _] = Race::new(title)
             .with_own_clock("docker commit", || {
                 step(bed, "docker commit box saved", "docker rmi saved")
