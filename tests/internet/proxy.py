@@ -63,7 +63,11 @@ def front(client: socket.socket) -> None:
     """Leads to the proxy from behind TLS, whose streams two threads cannot share."""
     with socket.create_connection(("10.9.0.10", 3128)) as server:
         while True:
-            source = select.select([client, server], [], [])[0][0]
+            # Not `select`, which takes no descriptor as high as those that a flood brings.
+            ready = select.poll()
+            ready.register(client, select.POLLIN)
+            ready.register(server, select.POLLIN)
+            source = client if ready.poll()[0][0] == client.fileno() else server
             if not (data := source.recv(65536)):
                 return
             (server if source is client else client).sendall(data)

@@ -14,6 +14,7 @@ const SERVER: &str = "203.0.113.2";
 const NAME: &str = "bench.test";
 const GIB: u64 = 1 << 30;
 const BUFFER: usize = 1 << 20;
+const STALL: Duration = Duration::from_secs(2);
 const CONNECTIONS: usize = 200;
 
 /// `pinfold-bench serve`: takes a body, or sends as many bytes as the path says.
@@ -56,6 +57,8 @@ pub(crate) fn fetch(job: &str, server: &str) -> Result {
     let mut request = |method: &str, sent: u64, wanted: u64| -> Result<f64> {
         let began = Instant::now();
         let mut stream = TcpStream::connect(address)?;
+        stream.set_read_timeout(Some(STALL))?;
+        stream.set_write_timeout(Some(STALL))?;
         let head = format!("{method} /{} HTTP/1.1\r\nHost: {server}\r\n", sent + wanted);
         let head = format!("{head}Connection: close\r\nContent-Length: {sent}\r\n\r\n");
         send(&mut stream, &head, sent, &buffer)?;
@@ -144,7 +147,7 @@ pub(crate) fn race(bed: &Bed) -> Result {
         Ok(Duration::from_secs_f64(seconds.map_err(|_| format!("{command:?} failed"))?))
     };
     let inside = |name| bed.tool("pinfold", &["exec", name, "--", "/bench"]);
-    // pasta now and then resets a transfer, which is not held against it.
+    // pasta now and then stalls or resets a transfer, which is not held against it.
     let behind = |namespace: &str, job: &str| {
         let attempt = || {
             let mut command = Command::new("nsenter");

@@ -18,14 +18,15 @@ const MAX_PIDS: u32 = 1 << 22;
 const MAX_MOUNTS: usize = 200;
 const MAX_SECRETS: usize = 100;
 
-/// Between them, these reach OpenSSL, Go, curl, git, pip, uv, Requests, Node, Deno, cargo and AWS.
-const TRUST_VARIABLES: [&str; 10] = [
+/// Between them, these reach OpenSSL, Go, curl, git, pip, uv, Requests, Node, npm, Deno, cargo and AWS.
+const TRUST_VARIABLES: [&str; 11] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
     "NODE_EXTRA_CA_CERTS",
+    "NPM_CONFIG_CAFILE",
     "DENO_CERT",
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",

@@ -16,8 +16,8 @@ const BURST: u32 = 10_000;
 /// A wait after each refusal, which bounds what a flood costs us.
 pub(crate) const REST: Duration = Duration::from_millis(1);
 
-/// Two sockets, and at worst a pipe for each direction.
-const DESCRIPTORS_EACH: u64 = 6;
+/// Two sockets, and two more on the way to a proxy that speaks TLS.
+const DESCRIPTORS_EACH: u64 = 4;
 
 static OPEN_IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
 
@@ -79,22 +79,49 @@ impl Pace {
     }
 }
 
+/// Lets a flood of refusals into the audit log once a second, so that it pushes nothing out.
+#[derive(Default)]
+pub(crate) struct Refusals {
+    last_told: Option<Instant>,
+    untold: u64,
+}
+
+impl Refusals {
+    /// `reason`, with the number that were passed over, if it is time for a line.
+    pub(crate) fn count(&mut self, reason: String) -> Option<String> {
+        if self.last_told.is_some_and(|then| then.elapsed() < Duration::from_secs(1)) {
+            self.untold += 1;
+            return None;
+        }
+        self.last_told = Some(Instant::now());
+        Some(match std::mem::take(&mut self.untold) {
+            0 => reason,
+            untold => format!("{reason} ({untold} more were refused since the last line)"),
+        })
+    }
+}
+
 /// Whether a sandbox's connections, in or out, are in use.
 #[derive(Clone, Default)]
-pub struct Traffic(Arc<Mutex<(usize, Option<Instant>)>>);
+pub struct Traffic {
+    /// How many are, and when the last ended.
+    in_use: Arc<Mutex<(usize, Option<Instant>)>>,
+    /// Those to all of its ports together.
+    pub(crate) visits: Share,
+}
 
 /// One use, until it is dropped.
 pub(crate) struct Busy(Traffic);
 
 impl Traffic {
     pub(crate) fn begin(&self) -> Busy {
-        lock(&self.0).0 += 1;
+        lock(&self.in_use).0 += 1;
         Busy(self.clone())
     }
 
     /// For how long none has been open.
     pub fn quiet(&self) -> Duration {
-        match *lock(&self.0) {
+        match *lock(&self.in_use) {
             (0, last) => last.map_or(Duration::MAX, |last| last.elapsed()),
             _ => Duration::ZERO,
         }
@@ -103,7 +130,7 @@ impl Traffic {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        let (open, last) = &mut *lock(&self.0.0);
+        let (open, last) = &mut *lock(&self.0.in_use);
         (*open, *last) = (*open - 1, Some(Instant::now()));
     }
 }

@@ -135,6 +135,9 @@ impl Connection {
             let resolved = self.gateway.addresses(name, proxy.is_some()).await;
             let resolved = resolved.map_err(|why| Stop::Failed(grant.clone(), why.describe()))?;
             addresses = self.judge(&policy, &resolved)?.1;
+            if proxy.is_some() {
+                policy.for_proxy(&grant, &resolved, port, &own_addresses())?;
+            }
         }
         if let Some(proxy) = proxy.filter(|_| !addresses.iter().any(IpAddr::is_loopback)) {
             let (outside, forwarding) = dialer.through(proxy, &host, port).await.map_err(failed)?;

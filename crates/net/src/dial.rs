@@ -14,13 +14,14 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
-use tokio::net::{TcpListener, TcpStream, lookup_host};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::proxy::Proxy;
-use crate::{Authorities, Proxies, prepare_lookups, relay};
+use crate::resolve::{Resolver, Unresolved};
+use crate::{Authorities, Proxies, relay};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long one address has before the next is tried beside it.
@@ -46,8 +47,31 @@ pub(crate) struct Forwarding {
     pub(crate) login: String,
 }
 
+impl Forwarding {
+    /// What the proxy is sent as a login, without the padding that a URL would write otherwise.
+    pub(crate) fn credential(&self) -> Option<&str> {
+        Some(self.login.split_once(": ")?.1.trim_end().trim_end_matches('='))
+    }
+}
+
+impl Upstream {
+    /// Keeps the proxies and the company's authorities of `old`, where this names none. A call from
+    /// another shell must not lead round them.
+    pub fn or(mut self, old: &Self) -> Self {
+        if self.proxies == Proxies::default() {
+            self.proxies = old.proxies.clone();
+        }
+        if self.authorities.added().is_empty() && !old.authorities.added().is_empty() {
+            self.authorities = old.authorities.clone();
+        }
+        self
+    }
+}
+
 pub(crate) struct Dialer {
     upstream: Upstream,
+    /// For the proxies' own names.
+    resolver: Resolver,
     tls: OnceLock<Arc<ClientConfig>>,
 }
 
@@ -57,7 +81,7 @@ fn authority(host: &str, port: u16) -> String {
 
 impl Dialer {
     pub(crate) fn new(upstream: Upstream) -> Self {
-        Self { upstream, tls: OnceLock::new() }
+        Self { upstream, resolver: Resolver::new(), tls: OnceLock::new() }
     }
 
     pub(crate) fn proxy(&self, host: &str, port: u16) -> io::Result<Option<Proxy>> {
@@ -79,8 +103,11 @@ impl Dialer {
     ) -> io::Result<(TcpStream, Option<Forwarding>)> {
         let place = authority(&proxy.host, proxy.port);
         let dial = async {
-            prepare_lookups();
-            let addresses = Vec::from_iter(lookup_host(&place).await?.map(|it| it.ip()));
+            let addresses = match HostName::new(&proxy.host) {
+                Some(name) => self.resolver.resolve(&name, PATIENCE).await,
+                None => proxy.host.parse().map(|it| vec![it]).or(Err(Unresolved::NoSuchName)),
+            };
+            let addresses = addresses.map_err(|why| io::Error::other(why.describe()))?;
             let mut stream = direct(&addresses, proxy.port).await?;
             if proxy.uses_tls {
                 stream = bridge(self.secure(stream, &proxy.host).await?).await?;

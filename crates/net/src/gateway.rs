@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::audit::{Action, Audit, Decision};
 use crate::book::Book;
-use crate::budget::{MAX_OPEN, PER_SECOND, Pace, REST, Share};
+use crate::budget::{MAX_OPEN, PER_SECOND, Pace, REST, Refusals, Share};
 use crate::connection::Connection;
 use crate::dial::Dialer;
 use crate::policy::{Denial, Policy};
@@ -106,6 +106,7 @@ impl Shared {
 
 async fn take_connections(shared: Arc<Shared>, capture: Arc<dyn Capture>) {
     let (share, mut pace, mut tasks) = (Share::default(), Pace::new(), JoinSet::new());
+    let mut refusals = Refusals::default();
     loop {
         let accepted = tokio::select! {
             accepted = capture.accept() => accepted.ok(),
@@ -126,14 +127,17 @@ async fn take_connections(shared: Arc<Shared>, capture: Arc<dyn Capture>) {
             Some(_) => format!("the sandbox opens over {PER_SECOND} connections a second"),
             None => format!("the sandbox has its share of open connections, at most {MAX_OPEN}"),
         };
-        shared.audit.record(connection.decision(Action::Connect, Err(Denial::new(refusal))));
+        if let Some(reason) = refusals.count(refusal) {
+            shared.audit.record(connection.decision(Action::Connect, Err(Denial::new(reason))));
+        }
         drop(inside);
         sleep(REST).await;
     }
 }
 
 async fn take_queries(shared: Arc<Shared>, capture: Arc<dyn Capture>) {
-    let (mut buffer, mut tasks) = (vec![0; 1500], JoinSet::new());
+    let (mut buffer, mut tasks, mut refusals) =
+        (vec![0; 1500], JoinSet::new(), Refusals::default());
     loop {
         let received = tokio::select! {
             received = capture.query(&mut buffer) => received,
@@ -152,8 +156,9 @@ async fn take_queries(shared: Arc<Shared>, capture: Arc<dyn Capture>) {
             });
             continue;
         }
-        let denial = Denial::new("the sandbox looks up too many names at once");
-        shared.audit.record(Decision::new(Action::Lookup, "*", None, Err(denial)));
+        if let Some(reason) = refusals.count("the sandbox looks up too many names".into()) {
+            shared.audit.record(Decision::new(Action::Lookup, "*", None, Err(Denial::new(reason))));
+        }
         dns::refusal(&buffer[..len]).inspect(|reply| capture.answer(reply, sender));
         sleep(REST).await;
     }

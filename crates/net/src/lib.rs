@@ -17,6 +17,7 @@ mod http;
 mod policy;
 mod preview;
 mod proxy;
+mod pump;
 mod relay;
 mod resolve;
 mod screen;

@@ -150,7 +150,32 @@ impl Policy {
         }
     }
 
-    /// The addresses of an allowed name that may be used. It has at least one.
+    /// Judges a name that a proxy will resolve for itself, by what the host found for it. The proxy
+    /// may choose any of those, and if there are none, no denied range can be ruled out.
+    pub(crate) fn for_proxy(
+        &self,
+        grant: &Grant,
+        addresses: &[IpAddr],
+        port: u16,
+        own: &[IpAddr],
+    ) -> Result<(), Denial> {
+        if addresses.is_empty() {
+            let unknown = |denial: Denial| {
+                Denial::new(
+                    denial
+                        .reason
+                        .replace("it matches", "only the proxy can resolve it, so it may match"),
+                )
+            };
+            self.denying(Some(port), |rule| matches!(rule.hosts, Hosts::Range(_)))
+                .map_err(unknown)?;
+        }
+        addresses
+            .iter()
+            .try_for_each(|it| self.address(*it, Some(port), own, Some(grant)).map(drop))
+    }
+
+    /// The addresses of an allowed name that may be used. Given any, it has at least one.
     pub(crate) fn usable(
         &self,
         name: &HostName,
@@ -268,6 +293,18 @@ mod tests {
             "--allow '[2001:db8::2]:80'"
         );
         assert_eq!(denial("public", "169.254.169.254", 80).flag, None);
+    }
+
+    #[test]
+    fn a_proxy_gets_no_name_that_could_lead_to_a_denied_address() {
+        let grant = Grant { reason: String::new(), by_name: true };
+        let passes = |rules, addresses: &[&str]| {
+            let addresses = Vec::from_iter(addresses.iter().map(|it| it.parse().unwrap()));
+            policy(rules).for_proxy(&grant, &addresses, 443, &[]).is_ok()
+        };
+        assert!(passes("public", &[]) && passes("public", &["198.51.100.7"]));
+        assert!(!passes("public", &["198.51.100.7", "10.0.0.9"]));
+        assert!(!passes("public -192.0.2.0/24", &[]) && passes("public -192.0.2.0/24:25", &[]));
     }
 
     #[test]

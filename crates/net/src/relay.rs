@@ -1,13 +1,11 @@
-//! Moving bytes between two sockets without copying them, and ending as the two ends did.
+//! The two directions of a connection, and ending it as its two ends did.
 
-use std::cell::RefCell;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::net::{Shutdown, shutdown, sockopt};
-use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
@@ -15,9 +13,6 @@ use tokio::time::{Instant, sleep};
 use crate::policy::Denial;
 use crate::sys;
 
-const PIPE_SIZE: usize = 512 << 10;
-/// How much one connection moves before the others get a turn.
-const TURN: usize = 2 << 20;
 /// How long the last bytes before a reset may take to be read.
 const LAST_WORDS: Duration = Duration::from_secs(30);
 
@@ -27,9 +22,18 @@ pub(crate) enum Fault {
     /// Its sender broke off.
     Source,
     /// Its receiver broke off, and may have said why in the other direction.
-    Sink,
+    Sink {
+        /// Whether it did so without ending what it sent. The other direction is not told that.
+        was_cut: bool,
+    },
     /// It asked for this host, and may not.
     Denied(String, Denial),
+}
+
+impl Fault {
+    pub(crate) fn of_sink(error: io::Error) -> Self {
+        Self::Sink { was_cut: error.kind() != io::ErrorKind::BrokenPipe }
+    }
 }
 
 /// Sends without delay, and notices a peer that has vanished.
@@ -46,62 +50,6 @@ pub(crate) fn reset_on_close(socket: &TcpStream, resets: bool) {
     let _ = sockopt::set_socket_linger(socket, resets.then_some(Duration::ZERO));
 }
 
-/// An empty pipe. A connection has one only while bytes are on their way.
-struct Pipe(OwnedFd, OwnedFd);
-
-thread_local! {
-    static SPARE_PIPES: RefCell<Vec<Pipe>> = RefCell::default();
-}
-
-impl Pipe {
-    fn take() -> io::Result<Self> {
-        SPARE_PIPES.with_borrow_mut(Vec::pop).map(Ok).unwrap_or_else(|| {
-            let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-            let _ = fcntl_setpipe_size(&writer, PIPE_SIZE);
-            Ok(Self(reader, writer))
-        })
-    }
-
-    fn give_back(self) {
-        SPARE_PIPES.with_borrow_mut(|spare| spare.extend((spare.len() < 4).then_some(self)));
-    }
-}
-
-/// Moves `limit` bytes, or fewer if `from` ends, and returns how many are missing.
-pub(crate) async fn pump(from: &TcpStream, to: &TcpStream, mut limit: u64) -> Result<u64, Fault> {
-    let mut turn = 0;
-    while limit > 0 {
-        from.readable().await.map_err(|_| Fault::Source)?;
-        let (pipe, most) = (Pipe::take().map_err(|_| Fault::Source)?, limit.min(TURN as u64));
-        let fill = || Ok(splice(from, None, &pipe.1, None, most as usize, SpliceFlags::NONBLOCK)?);
-        let mut held = match from.try_io(Interest::READABLE, fill) {
-            Ok(0) => {
-                pipe.give_back();
-                break;
-            }
-            Ok(len) => len,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            Err(_) => return Err(Fault::Source),
-        };
-        (limit, turn) = (limit - held as u64, turn + held);
-        while held > 0 {
-            let drain = || Ok(splice(&pipe.0, None, to, None, held, SpliceFlags::NONBLOCK)?);
-            held -= to.async_io(Interest::WRITABLE, drain).await.map_err(|_| Fault::Sink)?;
-        }
-        pipe.give_back();
-        if turn >= TURN {
-            turn = 0;
-            tokio::task::yield_now().await;
-        }
-    }
-    Ok(limit)
-}
-
-/// Moves all that `from` sends.
-pub(crate) async fn pump_all(from: &TcpStream, to: &TcpStream) -> Result<(), Fault> {
-    pump(from, to, u64::MAX).await.map(drop)
-}
-
 /// Runs the two directions, from `near` and from `far`. Each half-closes on its own, and a reset
 /// is passed on after the bytes that came before it.
 pub(crate) async fn join(
@@ -111,8 +59,9 @@ pub(crate) async fn join(
     inward: impl Future<Output = Result<(), Fault>>,
 ) -> Result<(), Fault> {
     [near, far].iter().for_each(|socket| reset_on_close(socket, true));
-    let (mut outward, mut inward) =
-        (pin!(then_close(outward, far)), pin!(then_close(inward, near)));
+    let is_cut = AtomicBool::new(false);
+    let mut outward = pin!(then_close(outward, far, &is_cut));
+    let mut inward = pin!(then_close(inward, near, &is_cut));
     let ended = tokio::select! {
         first = &mut outward => finish(first, near, inward).await,
         first = &mut inward => finish(first, far, outward).await,
@@ -128,9 +77,13 @@ pub(crate) async fn join(
 async fn then_close(
     work: impl Future<Output = Result<(), Fault>>,
     to: &TcpStream,
+    is_cut: &AtomicBool,
 ) -> Result<(), Fault> {
-    work.await?;
-    shutdown(to, Shutdown::Write).map_err(|_| Fault::Sink)
+    let ended = work.await;
+    if is_cut.fetch_or(matches!(ended, Err(Fault::Sink { was_cut: true })), Relaxed) {
+        return ended.and(Err(Fault::Source));
+    }
+    ended.and_then(|()| shutdown(to, Shutdown::Write).map_err(|_| Fault::Sink { was_cut: false }))
 }
 
 /// Sees the second direction out, after the first, which came from `source`, has ended.
@@ -143,9 +96,9 @@ async fn finish(
         Ok(()) => tokio::select! {
             biased;
             ended = second => ended,
-            _ = source.ready(Interest::ERROR) => Err(Fault::Sink),
+            _ = source.ready(Interest::ERROR) => Err(Fault::Sink { was_cut: true }),
         },
-        Err(Fault::Sink) => second.await.and(first),
+        Err(Fault::Sink { .. }) => second.await.and(first),
         Err(_) => first,
     }
 }

@@ -77,7 +77,7 @@ impl Sandbox {
     }
 
     /// Changes its network policy, for good, and ends the connections that are no longer allowed.
-    /// Its gateway takes on this process's proxy settings.
+    /// Its gateway takes on this process's proxy settings, if it has any.
     pub async fn amend_network(&self, amendment: Amendment) -> Result<()> {
         let public = amendment.network.filter(|it| *it == Network::Public);
         self.shared.require(

@@ -70,7 +70,7 @@ impl ClientBuilder {
     }
 
     /// Trusts the authorities in a PEM file besides the system's: for registries, proxies and the
-    /// hosts of secrets, and inside each sandbox that is created with a network.
+    /// hosts of secrets, and inside each sandbox that is detached or has a network.
     pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.registries.ca_file = Some(path.into());
         self

@@ -26,7 +26,9 @@ impl Client {
                 spec.allow.push(rule);
             }
         }
-        let has_company = self.registries.ca_file.is_some() && !spec.egress().is_closed();
+        // A detached one is often given its network later, when its variables are long fixed.
+        let may_go_out = !spec.egress().is_closed() || spec.lifetime == Lifetime::Detached;
+        let has_company = self.registries.ca_file.is_some() && may_go_out;
         spec.origin.adds_trust = has_company || !spec.secrets.is_empty();
         if !ward::is_needed(spec) {
             return Ok(None);
@@ -37,8 +39,11 @@ impl Client {
     }
 
     pub(crate) fn setup_for(&self, spec: &Spec) -> Result<Setup> {
-        let setup = if spec.egress().is_closed() { Setup::default() } else { self.setup()? };
-        setup.upstream.proxies.check().map(|()| setup)
+        match spec.egress().is_closed() {
+            true if !spec.origin.adds_trust => Ok(Setup::default()),
+            true => self.setup(),
+            false => self.setup().and_then(|setup| setup.upstream.proxies.check().map(|()| setup)),
+        }
     }
 
     /// Creates a sandbox when its turn has come, and returns once its ward, if `setup` is for one,

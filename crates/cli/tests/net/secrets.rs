@@ -46,7 +46,7 @@ fn npm_and_nodes_fetch_use_it() {
     }
     let site = site();
     let script = r#"echo "//$WEB/private/npm/:_authToken=$TOKEN" >~/.npmrc
-        npm install -s --globalconfig /none --registry https://$WEB/private/npm/ greet
+        npm install -s --registry https://$WEB/private/npm/ greet
         node -r greet -e 0
         node -e 'const { WEB, TOKEN } = process.env, headers = { authorization: `Bearer ${TOKEN}` }
             fetch(`https://${WEB}/private`, { headers }).then(r => r.text()).then(console.log)'"#;

@@ -16,8 +16,9 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::Traffic;
-use crate::budget::{REST, Share};
-use crate::relay::{self, pump_all};
+use crate::budget::REST;
+use crate::pump::pump_all;
+use crate::relay;
 
 /// Connects to a port inside.
 pub type Dial = Arc<dyn Fn(u16) -> BoxFuture<'static, Result<std::net::TcpStream>> + Send + Sync>;
@@ -114,13 +115,13 @@ impl Preview {
 }
 
 async fn listen(socket: TcpListener, opening: Arc<Opening>, dial: Dial, traffic: Traffic) {
-    let (share, mut visits) = (Share::default(), JoinSet::new());
+    let mut visits = JoinSet::new();
     loop {
         let accepted = tokio::select! {
             accepted = socket.accept() => accepted.ok(),
             Some(_) = visits.join_next() => continue,
         };
-        let Some(((visitor, _), ticket)) = accepted.zip(share.take()) else {
+        let Some(((visitor, _), ticket)) = accepted.zip(traffic.visits.take()) else {
             sleep(REST).await;
             continue;
         };

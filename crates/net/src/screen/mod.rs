@@ -7,19 +7,25 @@ mod requests;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use pinfold_core::HostName;
+use tokio::io::Interest;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use crate::dial::Forwarding;
 use crate::policy::Denial;
-use crate::relay::{self, Fault, pump, pump_all};
+use crate::pump::{pump, pump_all, send};
+use crate::relay::{self, Fault};
+use crate::secrets::Mask;
 
 /// Where servers are shared, and so where a client must say whom it wants.
 const WEB_PORTS: [u16; 4] = [80, 443, 8080, 8443];
 /// The longest greeting, request head or line.
 const MAX_HEAD: usize = 64 << 10;
-const MAX_METHOD: usize = 32;
+/// How a PostgreSQL client asks for TLS. Hosted databases go by the name in the greeting that follows.
+const POSTGRES_TLS: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x2f";
 
 /// What a client's claims are held against.
 pub(crate) struct Judge<'a> {
@@ -45,6 +51,7 @@ enum Protocol {
     Tls,
     Http,
     Ssh,
+    Postgres,
     Other,
 }
 
@@ -53,18 +60,25 @@ fn recognise(start: &[u8]) -> Option<Protocol> {
     match start {
         [] | [20..=24] => return None,
         [20..=24, 3, ..] => return Some(Protocol::Tls),
-        _ if start.starts_with(b"SSH-2.0-") => return Some(Protocol::Ssh),
+        _ if start.starts_with(POSTGRES_TLS) => return Some(Protocol::Postgres),
+        _ if POSTGRES_TLS.starts_with(start) => return None,
         _ => {}
     }
     // Servers differ in what they forgive, so whatever one might take for a request counts.
     let text = start.trim_ascii_start();
-    let method = text.iter().take_while(|it| it.is_ascii_graphic()).count();
-    if method > MAX_METHOD || !text.get(method).is_none_or(u8::is_ascii_whitespace) {
+    if !text.iter().find(|it| !it.is_ascii_graphic()).is_none_or(u8::is_ascii_whitespace) {
         return Some(Protocol::Other);
     }
-    let line = &text[..memchr::memchr(b'\n', text)?];
-    let is_http = line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
-    Some(if is_http { Protocol::Http } else { Protocol::Other })
+    let Some(end) = memchr::memchr(b'\n', text) else {
+        return (start.len() >= MAX_HEAD).then_some(Protocol::Other);
+    };
+    Some(if text[..end].windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/")) {
+        Protocol::Http
+    } else if start.starts_with(b"SSH-2.0-") {
+        Protocol::Ssh
+    } else {
+        Protocol::Other
+    })
 }
 
 fn refuse<T>(reason: &str) -> Result<T, Fault> {
@@ -95,6 +109,7 @@ impl<'a> Screen<'a> {
     /// Relays the connection to its end.
     pub(crate) async fn run(mut self, is_screened: bool) -> Result<(), Fault> {
         let (inside, outside, switched) = (self.inside, self.outside, AtomicBool::new(false));
+        let login = self.forwarding.and_then(Forwarding::credential);
         let outward = async {
             if is_screened {
                 self.screen(&switched).await?;
@@ -109,7 +124,10 @@ impl<'a> Screen<'a> {
                 outside.peek(&mut status).await.map_err(|_| Fault::Source)?;
                 switched.store(status == *b"HTTP/1.1 101", Relaxed);
             }
-            pump_all(outside, inside).await
+            match login {
+                Some(login) => copy_covered(outside, inside, login).await,
+                None => pump_all(outside, inside).await,
+            }
         };
         relay::join(inside, outside, outward, inward).await
     }
@@ -119,17 +137,22 @@ impl<'a> Screen<'a> {
         let must_name = self.forwarding.is_some()
             || self.judge.is_strict && WEB_PORTS.contains(&self.judge.port);
         let protocol = loop {
-            if let Some(protocol) = recognise(&self.held) {
-                break protocol;
-            }
-            // A client of some other protocol may be waiting for an answer to this much.
-            if !must_name && self.held.first().is_some_and(u8::is_ascii_graphic) {
-                self.send(&self.held[self.sent_ahead..]).await?;
-                self.sent_ahead = self.held.len();
-            }
-            if !self.fill().await? {
-                self.held.truncate(self.sent_ahead);
-                return Ok(());
+            match recognise(&self.held) {
+                Some(Protocol::Postgres) if !must_name => {
+                    self.pass(POSTGRES_TLS.len() as u64).await?
+                }
+                Some(protocol) => break protocol,
+                None => {
+                    // A client of some other protocol may be waiting for an answer to this much.
+                    if !must_name {
+                        self.send(&self.held[self.sent_ahead..]).await?;
+                        self.sent_ahead = self.held.len();
+                    }
+                    if !self.fill().await? {
+                        self.held.truncate(self.sent_ahead);
+                        return Ok(());
+                    }
+                }
             }
         };
         match protocol {
@@ -141,8 +164,9 @@ impl<'a> Screen<'a> {
                 Err(Fault::Denied(..)) if !self.judge.is_strict => Ok(()),
                 read => read.map(drop),
             },
-            Protocol::Other if must_name => refuse("it is neither HTTP nor TLS, on a web port"),
-            Protocol::Ssh | Protocol::Other => Ok(()),
+            Protocol::Ssh => Ok(()),
+            _ if must_name => refuse("it is neither HTTP nor TLS, on a web port"),
+            _ => Ok(()),
         }
     }
 
@@ -183,16 +207,30 @@ impl<'a> Screen<'a> {
         }
     }
 
-    async fn send(&self, mut bytes: &[u8]) -> Result<(), Fault> {
-        while !bytes.is_empty() {
-            self.outside.writable().await.map_err(|_| Fault::Sink)?;
-            match self.outside.try_write(bytes) {
-                Ok(len) => bytes = &bytes[len..],
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(_) => return Err(Fault::Sink),
-            }
+    async fn send(&self, bytes: &[u8]) -> Result<(), Fault> {
+        send(self.outside, bytes).await
+    }
+}
+
+/// Copies a proxy's replies without our `login`, which its error pages may quote.
+async fn copy_covered(proxy: &TcpStream, inside: &TcpStream, login: &str) -> Result<(), Fault> {
+    // A reply need not end in a line break, so what may begin a login cannot wait for ever.
+    const LULL: Duration = Duration::from_millis(25);
+    let (mut mask, mut held, mut buffer) = (Mask::default(), Vec::new(), vec![0; 32 << 10]);
+    mask.add(login);
+    loop {
+        let patience = if held.is_empty() { Duration::MAX } else { LULL };
+        let read = proxy.async_io(Interest::READABLE, || proxy.try_read(&mut buffer));
+        let read = timeout(patience, read).await;
+        match read {
+            Ok(Ok(len @ 1..)) => send(inside, &mask.feed(&mut held, &buffer[..len])).await?,
+            _ => send(inside, &std::mem::take(&mut held)).await?,
         }
-        Ok(())
+        match read {
+            Ok(Ok(0)) => return Ok(()),
+            Ok(Err(_)) => return Err(Fault::Source),
+            _ => {}
+        }
     }
 }
 

@@ -43,10 +43,10 @@ impl Screen<'_> {
         if self.held.starts_with(b"PRI * HTTP/2") {
             return if is_lenient { Ok(()) } else { refuse("HTTP/2 without TLS hides its host") };
         }
-        let mut may_switch = None;
+        let (mut passed, mut has_asked) = (0u64, false);
         loop {
             let head = loop {
-                if may_switch == Some(true) && switched.load(Relaxed) {
+                if has_asked && (passed == 1 && switched.load(Relaxed) || is_frame(&self.held)) {
                     return Ok(());
                 }
                 if let Some(head) = parse(&self.held, self.forwarding)? {
@@ -72,7 +72,7 @@ impl Screen<'_> {
                 Body::Sized(len) => self.pass(len).await?,
                 _ => self.pass_chunks().await?,
             }
-            may_switch = Some(may_switch.is_none() && head.asks_to_switch);
+            (passed, has_asked) = (passed + 1, head.asks_to_switch);
         }
     }
 
@@ -109,6 +109,12 @@ impl Screen<'_> {
             }
         }
     }
+}
+
+/// Whether `bytes` start as a WebSocket client's first frame does. Only the first answer can be
+/// found among a server's bytes, but one that has not switched takes this for no request and closes.
+fn is_frame(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x81 | 0x82 | 0x88..=0x8a | 0xc1 | 0xc2, ..])
 }
 
 fn malformed<T>() -> Result<T, Fault> {

@@ -1,19 +1,12 @@
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
 
 use super::*;
 use crate::Authorities;
+use crate::pump::tests::pair;
 
 const GOOD: &str = "GET / HTTP/1.1\r\nHost: good.test\r\n\r\n";
 const EVIL: &str = "GET / HTTP/1.1\r\nHost: evil.test\r\n\r\n";
-
-async fn pair() -> (TcpStream, TcpStream) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-    near.set_nodelay(true).unwrap();
-    (near, listener.accept().await.unwrap().0)
-}
 
 /// Sends `bytes` in pieces of at most `piece`, after the server has said `greeting`. Returns
 /// whether the screen let all of it pass, and what the server got.
@@ -69,10 +62,11 @@ async fn honest_traffic_passes_unchanged_however_it_is_split() {
     let chunked = format!("{post}Transfer-Encoding: chunked\r\n\r\n23\r\n{EVIL}\r\n0\r\n\r\n");
     let requests = [GOOD, &sized, &chunked, GOOD].concat().into_bytes();
     let everywhere = [requests, hello("good.test", None), hello("good.test", Some(32))];
-    let elsewhere = [&b"EHLO a\r\nMAIL"[..], b"hello", b"\0\0\0\x08\x04\xd2\x16\x2f", b"*1\r\n"];
+    let elsewhere =
+        [&b"EHLO a\r\nMAIL"[..], b"hello", POSTGRES_TLS, b"*1\r\n", b"\n", b" 42", &[b'x'; 70_000]];
     let cases = everywhere.iter().flat_map(|it| [(80, &it[..]), (9000, it)]);
     for (port, bytes) in cases.chain(elsewhere.map(|it| (9000, it))) {
-        for piece in [1, 7, 4096] {
+        for piece in [1, 7, 4096].into_iter().filter(|piece| bytes.len() / piece < 2000) {
             assert_eq!(send(port, "220 hi\r\n", bytes, piece).await, (true, bytes.into()));
         }
     }
@@ -88,6 +82,8 @@ async fn no_request_for_another_host_arrives() {
         EVIL.replace("\r\n", "\n"),
         EVIL.replace("HTTP", "http"),
         EVIL.replace("GET ", "GET\t"),
+        EVIL.replace("GET", "SSH-2.0-x"),
+        EVIL.replace("GET", &"X".repeat(100)),
         GOOD.replace("\r\n\r\n", "\r\nHost: evil.test\r\n\r\n"),
         GOOD.replace("\r\n\r\n", "\r\n Host: evil.test\r\n\r\n"),
         GOOD.replace("good.test", "evil.test@good.test"),
@@ -100,7 +96,8 @@ async fn no_request_for_another_host_arrives() {
         format!("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n{EVIL}"),
     ];
     let after_alert = [&b"\x15\x03\x03\0\x02\x01\x5a"[..], &hello("evil.test", None)].concat();
-    let greetings = [hello("evil.test", None), hello("evil.test", Some(32)), after_alert];
+    let postgres = [POSTGRES_TLS, &hello("evil.test", None)].concat();
+    let greetings = [hello("evil.test", None), hello("evil.test", Some(32)), after_alert, postgres];
     for bytes in texts.map(String::into_bytes).into_iter().chain(greetings) {
         for (port, piece) in [(80, 4096), (80, 1), (9000, 4096), (9000, 1)] {
             let (passed, received) = send(port, "", &bytes, piece).await;
@@ -113,7 +110,8 @@ async fn no_request_for_another_host_arrives() {
 
 #[tokio::test]
 async fn a_web_port_takes_only_what_names_its_server() {
-    for bytes in [&hello("192.0.2.1", None)[..], b"GET / HTTP/1.0\r\n\r\n", b"GET /\r\n", b"\0\0"] {
+    for bytes in [&hello("192.0.2.1", None)[..], b"GET / HTTP/1.0\r\n\r\n", b"GET /\r\n", b"\0\x01"]
+    {
         assert_eq!(send(443, "", bytes, 4096).await, (false, Vec::new()));
         assert!(send(9000, "", bytes, 4096).await.0);
     }
@@ -127,4 +125,26 @@ async fn only_a_protocol_without_hosts_can_be_switched_to() {
     let bytes = offer("websocket").into_bytes();
     assert_eq!(send(80, accepted, &bytes, 4096).await, (true, bytes));
     assert_eq!(send(80, accepted, offer("h2c").as_bytes(), 4096).await, (false, GOOD.into()));
+}
+
+#[tokio::test]
+async fn a_websocket_can_follow_other_requests() {
+    let offer = GOOD.replace("\r\n\r\n", "\r\nUpgrade: websocket\r\n\r\n");
+    let bytes = [GOOD.as_bytes(), offer.as_bytes(), b"\x81\x80mask"].concat();
+    assert_eq!(send(80, "HTTP/1.1 200 OK\r\n", &bytes, 9).await, (true, bytes));
+    assert!(!send(80, "", &[GOOD.as_bytes(), b"\x81\x80mask"].concat(), 9).await.0);
+}
+
+#[tokio::test]
+async fn a_proxy_cannot_quote_its_login_and_a_reply_is_not_held_up() {
+    let ((mut client, inside), (outside, mut proxy)) = (pair().await, pair().await);
+    let copying = copy_covered(&outside, &inside, "Basic YW5uOnBAc3M");
+    let talk = async {
+        proxy.write_all(b"a Basic YW5uOnBAc3M= b Basic%20YW5uOnBAc3M%3D").await.unwrap();
+        let mut page = [0; 45];
+        client.read_exact(&mut page).await.unwrap();
+        drop(proxy);
+        String::from_utf8_lossy(&page).replace('*', "")
+    };
+    assert_eq!(tokio::join!(copying, talk).1, "a = b %3D");
 }

@@ -17,11 +17,11 @@ const IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 
 /// The forms in which secrets could come back.
 #[derive(Clone, Default)]
-pub(super) struct Mask(Arc<Vec<Finder<'static>>>);
+pub(crate) struct Mask(Arc<Vec<Finder<'static>>>);
 
 impl Mask {
     /// Adds a secret as it is, and as JSON, a URL and base64 at each offset would write it.
-    pub(super) fn add(&mut self, secret: &str) {
+    pub(crate) fn add(&mut self, secret: &str) {
         if self.has(secret) {
             return;
         }
@@ -62,7 +62,7 @@ impl Mask {
     ///
     /// What is held does not depend on the secret's text. If it did, a sandbox that can have its
     /// guesses echoed would learn from the delay whether each was right.
-    pub(super) fn feed(&self, held: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
+    pub(crate) fn feed(&self, held: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
         held.extend(bytes);
         self.cover(held);
         let longest = self.0.iter().map(|form| form.needle().len()).max().unwrap_or(0);

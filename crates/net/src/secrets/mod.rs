@@ -26,7 +26,7 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 pub use self::authority::Authority;
-use self::mask::Mask;
+pub(crate) use self::mask::Mask;
 pub use self::vault::Vault;
 use crate::audit::{Action, Decision};
 use crate::connection::Connection;
@@ -109,7 +109,7 @@ impl Exchange<'_> {
 
     async fn answer(&self, mut request: Request<Incoming>) -> Response<Body> {
         let refuse = |status, denial: Denial| {
-            let response = notice(status, &denial.reason);
+            let response = last_word(status, &denial.reason);
             self.record(Err(denial));
             response
         };
@@ -156,10 +156,7 @@ impl Exchange<'_> {
             Err(error) => {
                 let failure = format!("{} broke off: {error}", self.name);
                 let grant = Grant { reason: "its host has a secret".into(), by_name: true };
-                let mut response = notice(StatusCode::BAD_GATEWAY, &failure);
-                response
-                    .headers_mut()
-                    .insert(header::CONNECTION, HeaderValue::from_static("close"));
+                let response = last_word(StatusCode::BAD_GATEWAY, &failure);
                 let decision = self.connection.decision(Action::Request, Ok(grant));
                 self.connection
                     .gateway
@@ -195,6 +192,13 @@ impl Exchange<'_> {
         mask.cover_headers(&mut head.headers);
         Response::from_parts(head, mask.cover_body(body).boxed_unsync())
     }
+}
+
+/// Ends the connection, so that refusals come no faster than connections may.
+fn last_word(status: StatusCode, text: &str) -> Response<Body> {
+    let mut response = notice(status, text);
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
 }
 
 fn is_encoded(response: &Response<Incoming>) -> bool {

@@ -35,7 +35,11 @@ pub struct Vault {
 }
 
 fn is_credential(name: &HeaderName) -> bool {
-    CREDENTIALS.iter().any(|ending| name.as_str().ends_with(ending))
+    // Object stores keep any `x-amz-meta-` header, and the like, for whoever owns the bucket.
+    let is_vendors = |start: &str| {
+        start.trim_start_matches("x-").matches('-').count() <= 2 && !start.contains("meta")
+    };
+    CREDENTIALS.iter().any(|ending| name.as_str().strip_suffix(ending).is_some_and(is_vendors))
 }
 
 impl Vault {
@@ -129,4 +133,19 @@ impl Vault {
 fn basic_login(header: &str) -> Option<String> {
     let (_, encoded) = header.split_once(' ').filter(|it| it.0.eq_ignore_ascii_case("basic"))?;
     String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_that_a_server_stores_is_no_credential() {
+        let is = |name| is_credential(&HeaderName::from_static(name));
+        let logins =
+            ["authorization", "x-goog-api-key", "ocp-apim-subscription-key", "x-rapidapi-key"];
+        assert!(logins.into_iter().all(is));
+        let stored = ["x-amz-meta-api-key", "x-ms-meta-authorization", "idempotency-key", "cookie"];
+        assert!(!stored.into_iter().any(is));
+    }
 }

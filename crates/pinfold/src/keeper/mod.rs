@@ -1,26 +1,29 @@
 //! The process that holds the wards of sandboxes that outlive their clients, and the way to it.
 //!
 //! It is started on demand, and exits when it has no ward. It removes its socket only then, so a
-//! socket that nothing listens on tells the next caller that there are wards to restore.
+//! socket with no keeper behind it tells the next caller that there are wards to restore.
 
 mod process;
 mod serve;
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pinfold_core::{Context, Error, ErrorKind, Result, SandboxId};
 use pinfold_net::Proxies;
+use rustix::process::{Flock, FlockType, fcntl_getlk};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use crate::post::{Line, short_path};
+use crate::post::Line;
 use crate::ward::request::{Care, Request};
 use crate::{Client, Notice};
 
 const SOCKET: &str = "keeper-1.sock";
+/// The keeper has this locked from when it has restored its wards.
+const PULSE: &str = "keeper-1.lock";
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A keeper may be on its way out just as it is called.
 const ATTEMPTS: usize = 5;
@@ -48,6 +51,13 @@ pub(crate) struct Promise<'a> {
     line: Line,
 }
 
+/// Not by connecting, which would wake the keeper for every command. The keeper itself must not
+/// ask, since closing the file would end its lock.
+fn is_alive(dir: &Path) -> bool {
+    let holder = |file| fcntl_getlk(file, &Flock::from(FlockType::WriteLock)).ok().flatten();
+    File::open(dir.join(PULSE)).ok().and_then(holder).is_some()
+}
+
 fn unreachable(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unavailable, "cannot reach pinfold's keeper").with_cause(cause)
 }
@@ -61,9 +71,8 @@ impl Client {
     /// If the keeper has died, starts another, and returns once that has restored networks,
     /// previews and deadlines. Creating, finding and listing sandboxes do this by themselves.
     pub async fn revive_keeper(&self) {
-        let Ok(dir) = File::open(self.keeper_dir()) else { return };
-        let knocked = tokio::net::UnixStream::connect(short_path(&dir, SOCKET)).await;
-        if knocked.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+        let dir = self.keeper_dir();
+        if dir.join(SOCKET).exists() && !is_alive(&dir) {
             // This is beside the call that was made, which may well work without it.
             let _ = self.start_keeper().await.map_err(|it| self.tell(&Notice::NoKeeper(it)));
         }

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use pinfold_core::{Context, ErrorKind, Lifetime, Result, SandboxId, SandboxInfo};
+use rustix::fs::{FlockOperation, fcntl_lock};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Boot, Errand, SOCKET};
+use super::{Boot, Errand, PULSE, SOCKET, is_alive};
 use crate::post::{self, Line, short_path};
 use crate::ward::desk::State;
 use crate::ward::request::{Care, Request};
@@ -49,6 +50,7 @@ struct Post {
     /// Whoever starts or ends being the keeper holds a lock on this.
     dir: File,
     listener: UnixListener,
+    pulse: File,
 }
 
 /// Nothing, if there is a keeper already.
@@ -58,24 +60,25 @@ async fn take_post(Boot { home, proxies }: Boot) -> Result<Option<(Post, Vec<Not
     let failure = || format!("cannot use `{}`", path.display());
     DirBuilder::new().recursive(true).mode(0o700).create(&path).with_context(failure)?;
     let dir = File::open(&path).and_then(|dir| dir.lock().map(|()| dir)).with_context(failure)?;
-    let notices = match UnixStream::connect(short_path(&dir, SOCKET)).await {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            let notices = restore(&keeper, Request::Restore(proxies)).await?;
-            // A start whose client died with the last keeper may not have shown itself yet.
-            let keeper = keeper.clone();
-            tokio::spawn(async move {
-                sleep(LINGER).await;
-                restore(&keeper, Request::Status).await
-            });
-            notices
-        }
-        _ => return Ok(None),
-    };
-    // Last, so that no call goes ahead before all is restored.
+    if is_alive(&path) {
+        return Ok(None);
+    }
+    let mut notices = Vec::new();
+    if path.join(SOCKET).exists() {
+        notices = restore(&keeper, Request::Restore(proxies)).await?;
+        // A start whose client died with the last keeper may not have shown itself yet.
+        let keeper = keeper.clone();
+        tokio::spawn(async move {
+            sleep(LINGER).await;
+            restore(&keeper, Request::Status).await
+        });
+    }
     let listener = post::listen(&dir, SOCKET).with_context(failure)?;
+    // Last, so that no call goes ahead before all is restored.
+    let pulse = File::create(path.join(PULSE)).with_context(failure)?;
+    fcntl_lock(&pulse, FlockOperation::LockExclusive).with_context(failure)?;
     dir.unlock().with_context(failure)?;
-    Ok(Some((Post { keeper, dir, listener }, notices)))
+    Ok(Some((Post { keeper, dir, listener, pulse }, notices)))
 }
 
 /// Puts `request` to every sandbox that should have a ward, which gives one to those that lack it.
@@ -114,7 +117,7 @@ async fn tend(keeper: &Keeper, provider: &str, id: &SandboxId, request: Request)
 
 impl Post {
     async fn serve(self) -> io::Result<()> {
-        let Self { mut keeper, dir, listener } = self;
+        let Self { mut keeper, dir, listener, pulse } = self;
         let mut last_busy = Instant::now();
         loop {
             match timeout(LINGER, listener.accept()).await {
@@ -128,7 +131,7 @@ impl Post {
                 // Once this succeeds, no errand can begin.
                 let Err(wanted) = Arc::try_unwrap(keeper) else {
                     dir.lock()?;
-                    return fs::remove_file(short_path(&dir, SOCKET));
+                    return fs::remove_file(short_path(&dir, SOCKET)).map(|()| drop(pulse));
                 };
                 keeper = wanted;
             }
@@ -136,7 +139,7 @@ impl Post {
     }
 }
 
-/// Most callers only knock, to see that there is a keeper, and that must not keep it from exiting.
+/// A caller that says nothing must not keep the keeper from exiting.
 async fn attend(keeper: Weak<Client>, client: UnixStream) -> io::Result<()> {
     let mut line = Line::new(client)?;
     let Errand { provider, id, request } = line.receive().await?;

@@ -51,6 +51,8 @@ pub(crate) struct Ward {
 /// What lasts as long as the sandbox's processes do.
 struct Run {
     ended: Pin<Box<dyn Future<Output = ()> + Send + Sync>>,
+    /// Whether it has been given the authorities to trust.
+    has_trust: bool,
     gateway: Option<Gateway>,
     previews: Vec<Preview>,
     fault: Option<Error>,
@@ -194,7 +196,13 @@ impl Ward {
                 }
             });
             let ended = Box::pin(async move { drop(watcher.join_next().await) });
-            self.run = Some(Run { ended, gateway: None, previews: Vec::new(), fault: None });
+            self.run = Some(Run {
+                ended,
+                has_trust: false,
+                gateway: None,
+                previews: Vec::new(),
+                fault: None,
+            });
             self.idleness = Idleness::new();
         }
     }

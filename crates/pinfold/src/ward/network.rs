@@ -53,8 +53,9 @@ impl Ward {
         if self.egress().is_closed() && !self.info.spec.origin.adds_trust {
             return Ok(());
         }
+        let upstream = self.renewed(setup.upstream);
         let adopt = |state: &mut super::desk::State| {
-            (state.upstream, state.namespace) = (Some(setup.upstream), setup.namespace);
+            (state.upstream, state.namespace) = (Some(upstream), setup.namespace);
         };
         match self.info.spec.lifetime {
             // It cannot outlive this ward.
@@ -63,6 +64,10 @@ impl Ward {
         }
         self.update_gateway();
         Ok(())
+    }
+
+    fn renewed(&self, upstream: Upstream) -> Upstream {
+        self.state.upstream.iter().fold(upstream, Upstream::or)
     }
 
     pub(super) fn restore(&mut self, proxies: &Proxies) {
@@ -79,18 +84,18 @@ impl Ward {
     }
 
     pub(super) async fn amend(&mut self, amendment: Amendment, setup: Setup) -> Result<()> {
-        let egress = amendment.apply(self.egress())?;
+        let (egress, upstream) = (amendment.apply(self.egress())?, self.renewed(setup.upstream));
         if !egress.is_closed() {
-            setup.upstream.proxies.check()?;
+            upstream.proxies.check()?;
             check_namespace(setup.namespace)?;
         }
         let lacks_gateway = self.run.as_ref().is_some_and(|run| run.gateway.is_none());
         let gateway = match lacks_gateway && !egress.is_closed() {
-            true => Some(self.start_gateway(egress.clone(), setup.upstream.clone()).await?),
+            true => Some(self.start_gateway(egress.clone(), upstream.clone()).await?),
             false => None,
         };
         self.change(|state| {
-            (state.egress, state.upstream) = (Some(egress), Some(setup.upstream));
+            (state.egress, state.upstream) = (Some(egress), Some(upstream));
             state.namespace = setup.namespace;
         })?;
         if let (Some(run), Some(gateway)) = (&mut self.run, gateway) {
@@ -116,6 +121,11 @@ impl Ward {
         });
         if let Some(upstream) = self.state.upstream.clone().filter(|_| run.gateway.is_none()) {
             let start = async {
+                // Even with no network, since its variables name the file.
+                if self.info.spec.origin.adds_trust && !run.has_trust {
+                    self.give_trust(&upstream.authorities).await?;
+                    run.has_trust = true;
+                }
                 let egress = self.egress();
                 if egress.is_closed() {
                     return Ok(None);
@@ -124,7 +134,10 @@ impl Ward {
                 check_namespace(self.state.namespace)?;
                 self.start_gateway(egress, upstream).await.map(Some)
             };
-            run.gateway = start.await.map_err(|fault| run.fault = Some(fault)).unwrap_or_default();
+            match start.await {
+                Ok(gateway) => run.gateway = gateway,
+                Err(fault) => run.fault = Some(fault),
+            }
         }
         for opening in &self.state.ports {
             if !run.previews.iter().any(|preview| preview.opening() == opening) {
@@ -137,18 +150,23 @@ impl Ward {
         self.run = Some(run);
     }
 
-    async fn start_gateway(&self, egress: Egress, upstream: Upstream) -> Result<Gateway> {
-        let (spec, id) = (&self.info.spec, self.sandbox.id());
-        let authority = (!spec.secrets.is_empty()).then(|| self.desk.authority()).transpose()?;
-        let prepare = async {
-            if spec.origin.adds_trust {
-                let own = authority.as_ref().map_or("", Authority::as_pem);
-                let inside = self.sandbox.shared.backend.provider.connect(id).await?;
-                install_trust(&*inside, own, &upstream.authorities).await?;
-            }
-            self.outpost()?.capture(id).await
+    fn authority(&self) -> Result<Option<Authority>> {
+        (!self.info.spec.secrets.is_empty()).then(|| self.desk.authority()).transpose()
+    }
+
+    async fn give_trust(&self, host: &Authorities) -> Result<()> {
+        let authority = self.authority()?;
+        let install = async {
+            let inside = self.sandbox.shared.backend.provider.connect(self.sandbox.id()).await?;
+            install_trust(&*inside, authority.as_ref().map_or("", Authority::as_pem), host).await
         };
-        let capture = timeout(PATIENCE, prepare).await.map_err(|_| unanswered())??;
+        timeout(PATIENCE, install).await.map_err(|_| unanswered())?
+    }
+
+    async fn start_gateway(&self, egress: Egress, upstream: Upstream) -> Result<Gateway> {
+        let authority = self.authority()?;
+        let capture = timeout(PATIENCE, self.outpost()?.capture(self.sandbox.id()));
+        let capture = capture.await.map_err(|_| unanswered())??;
         let (vault, traffic) = (self.vault.clone(), self.traffic.clone());
         let settings =
             Settings { egress, upstream, vault, authority: authority.map(Arc::new), traffic };

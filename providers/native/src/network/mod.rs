@@ -103,6 +103,9 @@ impl Capture for Captured {
 
 /// Tries each address that a server inside may have bound: Node takes `localhost` for `::1`.
 pub(crate) async fn dial(guest: UnixStream, port: u16) -> Result<std::net::TcpStream> {
+    if port == PORT {
+        return Err(Error::invalid(format!("a sandbox's port {PORT} belongs to its gateway")));
+    }
     let mut lender = Lender::greet(guest).await?;
     let places: [IpAddr; 4] = [
         Ipv4Addr::LOCALHOST.into(),
@@ -111,7 +114,7 @@ pub(crate) async fn dial(guest: UnixStream, port: u16) -> Result<std::net::TcpSt
         Ipv4Addr::new(127, 0, 1, 1).into(),
         inside::OWN.into(),
     ];
-    for address in places.into_iter().filter(|_| port != PORT) {
+    for address in places {
         let [socket] = match lender.borrow([if address.is_ipv4() { Tcp } else { TcpV6 }]).await {
             Err(_) if address.is_ipv6() => continue,
             borrowed => borrowed?,
