@@ -1,8 +1,8 @@
 //! Moving one direction's bytes from socket to socket, by reference to their pages.
 
+use std::cell::RefCell;
 use std::io::{self, ErrorKind::WouldBlock};
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::io::Errno;
@@ -11,28 +11,30 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::task::coop::consume_budget;
 
-use crate::lock;
 use crate::relay::Fault;
 
 const PIPE_SIZE: usize = 512 << 10;
 /// A connection that is not read keeps its pipe, and the kernel allows a user 64 MiB of them.
 /// Past this many, bytes are copied instead.
 const MAX_PIPES: usize = 32;
-const MAX_SPARE: usize = 4;
+const MAX_SPARE: usize = 2;
 const COPY_SIZE: usize = 32 << 10;
 /// How much one connection moves before the others get a turn.
 const TURN: usize = 2 << 20;
 
 static PIPES: AtomicUsize = AtomicUsize::new(0);
-static SPARE_PIPES: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// For each thread, so that a fork of this process, which starts threads of its own, shares none.
+    static SPARE_PIPES: RefCell<Vec<Pipe>> = RefCell::default();
+}
 
 /// A connection has one only while bytes are on their way.
 struct Pipe(OwnedFd, OwnedFd);
 
 impl Pipe {
     fn take() -> Option<Self> {
-        let spare = lock(&SPARE_PIPES).pop();
-        spare.or_else(|| {
+        SPARE_PIPES.with_borrow_mut(Vec::pop).or_else(|| {
             (PIPES.load(Relaxed) < MAX_PIPES).then_some(())?;
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
             let _ = fcntl_setpipe_size(&writer, PIPE_SIZE);
@@ -43,10 +45,8 @@ impl Pipe {
 
     /// It must be empty.
     fn give_back(self) {
-        let mut spare = lock(&SPARE_PIPES);
-        if spare.len() < MAX_SPARE {
-            spare.push(self);
-        }
+        SPARE_PIPES
+            .with_borrow_mut(|spare| spare.extend((spare.len() < MAX_SPARE).then_some(self)));
     }
 }
 

@@ -98,6 +98,9 @@ impl Sandbox {
     /// What its gateway has decided from `since_ms`, in milliseconds since the Unix epoch, on.
     pub async fn audit(&self, since_ms: u64) -> Result<Vec<Decision>> {
         self.shared.require([Feature::NetworkRules])?;
+        if let Some(last) = self.shared.timed_out.get() {
+            return Ok(last.iter().filter(|it| it.time_ms >= since_ms).cloned().collect());
+        }
         let desk = self.shared.outpost()?.desk(self.id());
         if !desk.exists() {
             return Ok(Vec::new());
@@ -128,13 +131,16 @@ impl Sandbox {
         opening.ok_or_else(|| Error::new(ErrorKind::Lost, "the port was closed at once"))
     }
 
-    /// Closes every opening of its `port`, and ends their connections. Their tokens are void.
+    /// Closes the opening of its `port`, and ends its connections. Its token is void.
     pub async fn close_port(&self, port: u16) -> Result<()> {
         self.shared.require([Feature::Port])?;
         self.ask(Request::Close(port)).await.map(drop)
     }
 
     /// Connects to a server on its `port`, even one that listens on its loopback alone.
+    ///
+    /// Nothing stands between the two ends, so the connection does not keep the sandbox from
+    /// counting as idle. One through [`Sandbox::open_port`] does.
     pub async fn dial(&self, port: u16) -> Result<tokio::net::TcpStream> {
         self.shared.require([Feature::Port])?;
         let stream = self.shared.outpost()?.dial(self.id(), port).await?;

@@ -39,10 +39,10 @@ impl Client {
     }
 
     pub(crate) fn setup_for(&self, spec: &Spec) -> Result<Setup> {
+        let setup = self.setup()?;
         match spec.egress().is_closed() {
-            true if !spec.origin.adds_trust => Ok(Setup::default()),
-            true => self.setup(),
-            false => self.setup().and_then(|setup| setup.upstream.proxies.check().map(|()| setup)),
+            true => Ok(setup),
+            false => setup.upstream.proxies.check().map(|()| setup),
         }
     }
 

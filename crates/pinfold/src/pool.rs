@@ -32,6 +32,10 @@ impl Pool {
             ));
         }
         client.check_ceiling("the pool", size)?;
+        if spec.ttl_ms.is_some() || spec.idle_limit().is_some() {
+            return Err(Error::invalid("a pool's sandboxes would time out while they wait")
+                .with_hint("leave `ttl` and `idle` out, and give each command a timeout"));
+        }
         let (sender, ready) = mpsc::channel(size);
         while let Ok(slot) = sender.try_reserve() {
             slot.send(client.create(spec.clone()).await?);

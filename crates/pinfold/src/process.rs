@@ -1,7 +1,6 @@
 use std::ffi::OsString;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
@@ -134,7 +133,8 @@ impl Process {
                 Event::Gap(len) => *len,
                 Event::Ended(exit) => {
                     let exit = self.exit.insert(exit.clone());
-                    if exit.outcome == Outcome::Lost && self.handle.sandbox.timed_out.load(Relaxed)
+                    if exit.outcome == Outcome::Lost
+                        && self.handle.sandbox.timed_out.get().is_some()
                     {
                         exit.outcome = Outcome::TimedOut;
                     }

@@ -1,5 +1,4 @@
 use std::fmt;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use pinfold_core::{
@@ -11,7 +10,7 @@ use tokio::sync::OnceCell;
 use crate::changes::census::Census;
 use crate::registry::Backend;
 use crate::ward::desk;
-use crate::{Client, Output, Process, ProcessHandle, queue};
+use crate::{Client, Decision, Output, Process, ProcessHandle, queue};
 
 /// A sandbox. If it is tied, the handle that created it owns it, and dropping that ends it.
 ///
@@ -28,8 +27,9 @@ pub(crate) struct Shared {
     pub(crate) id: SandboxId,
     /// Empty, unless this handle created it.
     pub(crate) census: OnceLock<Census>,
-    /// Set by a ward in this process, just before it ends the sandbox.
-    pub(crate) timed_out: Arc<AtomicBool>,
+    /// Set by a ward in this process, just before it ends the sandbox: the audit log, which may
+    /// go with it.
+    pub(crate) timed_out: Arc<OnceLock<Vec<Decision>>>,
     connection: OnceCell<Arc<dyn Connection>>,
 }
 

@@ -27,13 +27,18 @@ const PASSED_ON: [&str; 2] = ["LD_LIBRARY_PATH", "USER"];
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = take_over;
 
-extern "C" fn take_over() {
+/// Whether this program was given rights that its caller lacks, by a set-id bit or a capability.
+fn is_privileged() -> bool {
     // SAFETY: reading the auxiliary vector has no preconditions.
-    let is_set_id = || unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    if env::var_os(MARK).is_none() || is_set_id() {
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+extern "C" fn take_over() {
+    if env::var_os(MARK).is_none() {
         return;
     }
-    let status = detach().and_then(super::serve::run).is_err();
+    // Anyone can set the mark, and would then command a keeper with those rights.
+    let status = is_privileged() || detach().and_then(super::serve::run).is_err();
     // SAFETY: the program's own exit handlers must not run, since its `main` never did.
     unsafe { libc::_exit(status.into()) }
 }
@@ -69,7 +74,7 @@ pub(super) fn spawn() -> io::Result<(Child, Line)> {
     Ok((command.spawn()?, Line::new(tokio::net::UnixStream::from_std(ours)?)?))
 }
 
-/// This program, unless we are a library that it loaded; then the `pinfold` command.
+/// This program, unless it is privileged or we are a library that it loaded; then the `pinfold` command.
 fn program() -> io::Result<PathBuf> {
     const OWN: &str = "/proc/self/exe";
     // This use also keeps the linker from leaving the constructor out.
@@ -81,15 +86,19 @@ fn program() -> io::Result<PathBuf> {
         bounds.next().zip(bounds.next()).is_some_and(|(start, end)| (start..end).contains(&address))
     };
     let maps = String::from_utf8_lossy(&maps);
-    if maps.lines().find(holds_us).is_some_and(|line| line.ends_with(&*own.to_string_lossy())) {
+    if !is_privileged()
+        && maps.lines().find(holds_us).is_some_and(|line| line.ends_with(&*own.to_string_lossy()))
+    {
         return Ok(OWN.into());
     }
-    let dirs = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    // A privileged program must not run what its caller chooses.
+    let path = env::var_os("PATH").filter(|_| !is_privileged());
+    let dirs = Vec::from_iter(env::split_paths(&path.unwrap_or("/usr/local/bin:/usr/bin".into())));
     let mut commands = dirs.iter().filter(|dir| dir.is_absolute()).map(|dir| dir.join("pinfold"));
     commands.find(|path| Path::is_file(path)).ok_or_else(|| {
         Error::new(ErrorKind::Unavailable, "cannot start pinfold's keeper")
-            .with_cause("pinfold is in a shared library, and its command is not on PATH")
-            .with_hint("install the `pinfold` command")
+            .with_cause("this program cannot serve as one, and the `pinfold` command was not found")
+            .with_hint("install it in /usr/local/bin")
             .into()
     })
 }

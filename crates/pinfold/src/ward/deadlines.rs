@@ -1,6 +1,5 @@
 //! The sweeper: a sandbox's time to live, and its limit on idleness.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pinfold_core::units::{format_duration, now_ms};
@@ -110,7 +109,9 @@ impl Ward {
         let shared = self.sandbox.shared.clone();
         let (provider, action) = (&shared.backend.provider, self.info.spec.on_timeout);
         if self.info.spec.lifetime == Lifetime::Tied && self.state.timed_out.is_none() {
-            shared.timed_out.store(action != OnTimeout::Pause, Relaxed);
+            if action != OnTimeout::Pause {
+                let _ = shared.timed_out.set(self.sandbox.audit(0).await.unwrap_or_default());
+            }
             shared.client.tell(&Notice::TimedOut(shared.id.clone(), reason.clone()));
         }
         if self.state.timed_out.is_none() {

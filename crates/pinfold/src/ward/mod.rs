@@ -51,8 +51,8 @@ pub(crate) struct Ward {
 /// What lasts as long as the sandbox's processes do.
 struct Run {
     ended: Pin<Box<dyn Future<Output = ()> + Send + Sync>>,
-    /// Whether it has been given the authorities to trust.
-    has_trust: bool,
+    /// How giving it the authorities to trust went, once that has been tried.
+    trust: Option<Result<()>>,
     gateway: Option<Gateway>,
     previews: Vec<Preview>,
     fault: Option<Error>,
@@ -196,13 +196,8 @@ impl Ward {
                 }
             });
             let ended = Box::pin(async move { drop(watcher.join_next().await) });
-            self.run = Some(Run {
-                ended,
-                has_trust: false,
-                gateway: None,
-                previews: Vec::new(),
-                fault: None,
-            });
+            self.run =
+                Some(Run { ended, trust: None, gateway: None, previews: Vec::new(), fault: None });
             self.idleness = Idleness::new();
         }
     }
@@ -245,6 +240,16 @@ impl Ward {
             Some(fault) if must_serve && lacks_gateway && !self.egress().is_closed() => Err(fault),
             _ => Ok(care),
         }
+    }
+
+    /// For what closes a way in or out, which a full disk must not prevent.
+    fn change_anyway(&mut self, change: impl FnOnce(&mut desk::State)) -> Result<()> {
+        change(&mut self.state);
+        self.desk.store(&self.state).map_err(|error| {
+            error.with_hint(
+                "the change is in force, but may not outlast a stop; free some space and repeat it",
+            )
+        })
     }
 
     /// Stores a change, and only then lets it take effect.

@@ -16,6 +16,7 @@ use pinfold_net::{
 };
 use tokio::time::timeout;
 
+use super::desk::State;
 use super::request::{Amendment, Setup, network_namespace};
 use super::{PATIENCE, Ward, unanswered};
 
@@ -45,16 +46,20 @@ impl Ward {
 
     pub(super) fn set_up(&mut self, setup: Setup) -> Result<()> {
         self.give(&setup.secrets)?;
+        let mut upstream = self.renewed(setup.upstream);
         if let Some(parent) = &setup.parent {
             let desk = self.outpost()?.desk(parent);
+            upstream = State::read(&desk)?.upstream.iter().fold(upstream, Upstream::or);
             let vaults = VAULTS.lock().unwrap_or_else(PoisonError::into_inner);
             vaults.get(&desk).and_then(Weak::upgrade).inspect(|parent| self.vault.inherit(parent));
         }
-        if self.egress().is_closed() && !self.info.spec.origin.adds_trust {
+        if !self.egress().is_closed() {
+            check_namespace(setup.namespace)?;
+        } else if !self.info.spec.origin.adds_trust && upstream.proxies == Proxies::default() {
+            // There is nothing to remember, which spares most creates a synced write.
             return Ok(());
         }
-        let upstream = self.renewed(setup.upstream);
-        let adopt = |state: &mut super::desk::State| {
+        let adopt = |state: &mut State| {
             (state.upstream, state.namespace) = (Some(upstream), setup.namespace);
         };
         match self.info.spec.lifetime {
@@ -94,15 +99,15 @@ impl Ward {
             true => Some(self.start_gateway(egress.clone(), upstream.clone()).await?),
             false => None,
         };
-        self.change(|state| {
+        let stored = self.change_anyway(|state| {
             (state.egress, state.upstream) = (Some(egress), Some(upstream));
             state.namespace = setup.namespace;
-        })?;
+        });
         if let (Some(run), Some(gateway)) = (&mut self.run, gateway) {
             (run.gateway, run.fault) = (Some(gateway), None);
         }
         self.update_gateway();
-        Ok(())
+        stored
     }
 
     fn update_gateway(&self) {
@@ -119,13 +124,17 @@ impl Ward {
             Error::new(ErrorKind::WrongState, "it has no network, as its create was cut short")
                 .with_hint("repeat the create with the same `--id`, or stop and start it")
         });
+        // Even with no network, since its variables name the file. Only once, since the workload
+        // can make it fail, and that harms none but itself.
+        if let Some(upstream) =
+            self.state.upstream.as_ref().filter(|_| self.info.spec.origin.adds_trust)
+            && run.trust.is_none()
+        {
+            run.trust = Some(self.give_trust(&upstream.authorities).await);
+        }
+        run.fault = run.fault.or(run.trust.clone().and_then(Result::err));
         if let Some(upstream) = self.state.upstream.clone().filter(|_| run.gateway.is_none()) {
             let start = async {
-                // Even with no network, since its variables name the file.
-                if self.info.spec.origin.adds_trust && !run.has_trust {
-                    self.give_trust(&upstream.authorities).await?;
-                    run.has_trust = true;
-                }
                 let egress = self.egress();
                 if egress.is_closed() {
                     return Ok(None);
@@ -160,7 +169,13 @@ impl Ward {
             let inside = self.sandbox.shared.backend.provider.connect(self.sandbox.id()).await?;
             install_trust(&*inside, authority.as_ref().map_or("", Authority::as_pem), host).await
         };
-        timeout(PATIENCE, install).await.map_err(|_| unanswered())?
+        let failure = |cause| {
+            Error::new(ErrorKind::Io, format!("cannot write `{}`", inside::TRUST_FILE))
+                .with_cause(cause)
+        };
+        let installed =
+            timeout(PATIENCE, install).await.map_err(|_| failure("it took too long".into()))?;
+        installed.map_err(|error| failure(format!("{error:#}")))
     }
 
     async fn start_gateway(&self, egress: Egress, upstream: Upstream) -> Result<Gateway> {
@@ -182,7 +197,7 @@ impl Ward {
         Preview::start(opening, dial, self.traffic.clone()).await
     }
 
-    /// A port has at most one opening for HTTP, and one for TCP.
+    /// A port has at most one opening, so a token is never beside a way in that needs none.
     pub(super) async fn open(
         &mut self,
         port: u16,
@@ -193,8 +208,7 @@ impl Ward {
             return Err(Error::new(ErrorKind::WrongState, "the sandbox is not running")
                 .with_hint(format!("`pinfold start {}` starts it", self.sandbox.id())));
         };
-        let is_rival =
-            |it: &Opening| it.port == port && (it.access == Access::Tcp) == (access == Access::Tcp);
+        let is_rival = |it: &Opening| it.port == port;
         let old = self.state.ports.iter().find(|it| is_rival(it)).cloned();
         let is_there = |it: &Opening| match address {
             None => it.address.ip().is_loopback(),
@@ -222,9 +236,9 @@ impl Ward {
     }
 
     pub(super) async fn close(&mut self, port: u16) -> Result<()> {
-        self.change(|state| state.ports.retain(|it| it.port != port))?;
+        let stored = self.change_anyway(|state| state.ports.retain(|it| it.port != port));
         self.stop_previews(|it| it.port == port).await;
-        Ok(())
+        stored
     }
 
     async fn stop_previews(&mut self, is_doomed: impl Fn(&Opening) -> bool) {
@@ -259,7 +273,8 @@ async fn install_trust(inside: &dyn Connection, own: &str, host: &Authorities) -
     let mut bundle = None;
     for path in BUNDLES {
         if bundle.is_none() {
-            bundle = read_bundle(inside, path).await.ok();
+            bundle =
+                timeout(PATIENCE / 4, read_bundle(inside, path)).await.ok().and_then(Result::ok);
         }
     }
     let bundle = bundle.unwrap_or_else(|| host.bundle().into());

@@ -28,6 +28,9 @@ const BACKLOG: i32 = 4096;
 /// sandbox's is charged for.
 const BUFFER: usize = 512 << 10;
 
+/// Every kernel has it. A host's default of BBR would pace even a loopback, with a timer for each burst.
+const CONGESTION: &str = "reno";
+
 pub(crate) struct Captured {
     listeners: Vec<TcpListener>,
     queries: UdpSocket,
@@ -63,6 +66,7 @@ fn no_nftables(cause: Error) -> Error {
 
 fn listen(socket: OwnedFd, address: IpAddr) -> io::Result<TcpListener> {
     sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_tcp_congestion(&socket, CONGESTION)?;
     sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
     rustix::net::bind(&socket, &SocketAddr::new(address, PORT))?;

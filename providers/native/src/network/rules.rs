@@ -9,9 +9,11 @@ use std::os::fd::OwnedFd;
 use libc::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use pinfold_core::inside::{OWN, OWN_V6};
 
+use super::CONGESTION;
 use super::netlink::{attribute, message, nested, send};
 
 const LOOPBACK: [u8; 4] = 1u32.to_ne_bytes();
+const RTAX_CC_ALGO: u16 = 16;
 const TABLE: &[u8] = b"pinfold\0";
 /// nftables has the same number for the place of a verdict, and the next for that of data.
 const VERDICT: u32 = 0;
@@ -25,9 +27,15 @@ pub(super) fn route(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
         let address = [[family, own.len() as u8 * 8, no_wait, 0], LOOPBACK].concat();
         let route = [family, 0, 0, 0, libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, scope, kind];
         let route = [&route[..], &[0; 4]].concat();
+        let metrics = nested(libc::RTA_METRICS, &[text(RTAX_CC_ALGO, CONGESTION)]);
         [
             message(libc::RTM_NEWADDR, flags, &address, &[attribute(libc::IFA_LOCAL, own)]),
-            message(libc::RTM_NEWROUTE, flags, &route, &[attribute(libc::RTA_OIF, LOOPBACK)]),
+            message(
+                libc::RTM_NEWROUTE,
+                flags,
+                &route,
+                &[attribute(libc::RTA_OIF, LOOPBACK), metrics],
+            ),
         ]
     };
     send(socket, &steps(libc::AF_INET, &OWN.octets(), libc::RTN_UNICAST, libc::RT_SCOPE_LINK))?;
