@@ -19,18 +19,21 @@ const CONNECTIONS: usize = 200;
 
 /// `pinfold-bench serve`: takes a body, or sends as many bytes as the path says.
 pub(crate) fn serve() -> Result {
-    let mut buffer = vec![1; BUFFER];
     for client in TcpListener::bind("0.0.0.0:80")?.incoming() {
-        let mut answer = |mut client: BufReader<TcpStream>| -> Result {
-            let mut head = String::new();
-            while client.read_line(&mut head)? > 2 {}
-            let len: u64 = head.split([' ', '/']).nth(2).ok_or("no path")?.parse()?;
-            let (taken, sent) = if head.starts_with("PUT") { (len, 0) } else { (0, len) };
+        let (mut client, mut head) = (BufReader::new(client?), String::new());
+        client.get_ref().set_read_timeout(Some(STALL / 4))?;
+        while client.read_line(&mut head).is_ok_and(|len| len > 2) {}
+        let len = head.split([' ', '/']).nth(2).and_then(|it| it.parse().ok()).unwrap_or(0);
+        let (taken, sent) = if head.starts_with("PUT") { (len, 0) } else { (0, len) };
+        let mut answer = move || {
+            client.get_ref().set_read_timeout(None)?;
+            let mut buffer = vec![1; BUFFER.min(len as usize)];
             drain((&mut client).take(taken), &mut buffer)?;
             let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {sent}\r\n\r\n");
-            Ok(send(client.get_mut(), &head, sent, &buffer)?)
+            send(client.get_mut(), &head, sent, &buffer)
         };
-        let _ = answer(BufReader::new(client?));
+        // A transfer that one contender has stalled must not hold up the next.
+        if len > 0 { drop(std::thread::spawn(answer)) } else { drop(answer()) }
     }
     Ok(())
 }
@@ -56,7 +59,7 @@ pub(crate) fn fetch(job: &str, server: &str) -> Result {
     let mut buffer = vec![1; BUFFER];
     let mut request = |method: &str, sent: u64, wanted: u64| -> Result<f64> {
         let began = Instant::now();
-        let mut stream = TcpStream::connect(address)?;
+        let mut stream = TcpStream::connect_timeout(&address, STALL)?;
         stream.set_read_timeout(Some(STALL))?;
         stream.set_write_timeout(Some(STALL))?;
         let head = format!("{method} /{} HTTP/1.1\r\nHost: {server}\r\n", sent + wanted);
@@ -129,12 +132,11 @@ pub(crate) fn race(bed: &Bed) -> Result {
         Ok(namespace)
     };
     let slirp = attach("slirp", "slirp4netns --configure --mtu=65520 --netns-type=path NS tap0")?;
-    // conda-forge's is newer, and Debian's has AVX2. The faster one counts.
+    // conda-forge's, since Debian 12's is slower, and stalls most uploads.
     let flags =
         "-f -4 --config-net --runas 0 -t none -u none -T none -U none -g 203.0.113.9 --netns NS";
     let conda = bed.dir.join("passt/bin/pasta");
     let pasta = attach("pasta", &format!("{} {flags}", conda.display()))?;
-    let debian = attach("debian", &format!("pasta {flags}"))?;
     let mount = format!("{own}:/bench");
     for (name, flags) in [("listed", ["--allow", NAME]), ("public", ["--net", "public"])] {
         finish(bed.tool("pinfold", &["create", "--name", name, "--mount", &mount]).args(flags))?;
@@ -147,33 +149,32 @@ pub(crate) fn race(bed: &Bed) -> Result {
         Ok(Duration::from_secs_f64(seconds.map_err(|_| format!("{command:?} failed"))?))
     };
     let inside = |name| bed.tool("pinfold", &["exec", name, "--", "/bench"]);
-    // pasta now and then stalls or resets a transfer, and gets a second try.
+    // pasta stalls some transfers. It gets a second try, and then the least time that a stall takes.
     let behind = |namespace: &str, job: &str| {
         let attempt = || {
-            let mut command = Command::new("nsenter");
-            command.args([&format!("--net={namespace}"), &own]);
+            let mut command = Command::new("timeout");
+            command.args(["3", "nsenter", &format!("--net={namespace}"), &own]);
             time(command, job, &place)
         };
         attempt().or_else(|_| attempt()).or(Ok(STALL))
     };
     let contenders = |title, job: &'static str| {
         let (time, behind, place, own) = (&time, &behind, &place, &own);
-        let (slirp, pasta, debian) = (&slirp, &pasta, &debian);
+        let (slirp, pasta) = (&slirp, &pasta);
         Race::new(title)
             .with_own_clock("no sandbox", move || time(Command::new(own), job, place))
             .with_own_clock("pinfold, allow-list", move || time(inside("listed"), job, place))
             .with_own_clock("pinfold, public", move || time(inside("public"), job, place))
             .with_own_clock("slirp4netns", move || behind(slirp, job))
-            .with_own_clock("pasta, conda-forge's", move || behind(pasta, job))
-            .with_own_clock("pasta, Debian's", move || behind(debian, job))
+            .with_own_clock("pasta", move || behind(pasta, job))
     };
     for (title, job) in [("Downloading 1 GiB", "download"), ("Uploading 1 GiB", "upload")] {
-        let [_, listed, public, slirp, pasta, debian] =
-            contenders(title, job).run(9, Duration::from_millis(50))?;
+        let [_, listed, public, slirp, pasta] =
+            contenders(title, job).run(11, Duration::from_millis(50))?;
         target("against slirp4netns", slirp / listed.max(public), 2.0);
-        target("against pasta", pasta.min(debian) / listed.max(public), 1.0);
+        target("against pasta", pasta / listed.max(public), 1.0);
     }
-    let [bare, listed, public, _, _, _, spawn] =
+    let [bare, listed, public, _, _, spawn] =
         contenders("A new connection, with one request", "connect")
             .with("a bare spawn", || finish(&mut Command::new("/bin/true")))
             .run(21, Duration::from_millis(20))?;
@@ -200,7 +201,7 @@ pub(crate) fn race(bed: &Bed) -> Result {
         let mut command = bed.in_rootfs("pinfold", &["run"], flags);
         finish(command.env("KEY", "not a real key").args(["--", "/bin/true"]))
     };
-    finish(Command::new("umount").args([&slirp, &pasta, &debian]))?;
+    finish(Command::new("umount").args([&slirp, &pasta]))?;
     Race::new("One command in a fresh sandbox")
         .with("no network", || run(&[]))
         .with("with an allow-list", || run(&["--allow", NAME]))
