@@ -201,7 +201,7 @@ pub(crate) fn race(bed: &Bed) -> Result {
         let mut command = bed.in_rootfs("pinfold", &["run"], flags);
         finish(command.env("KEY", "not a real key").args(["--", "/bin/true"]))
     };
-    finish(Command::new("umount").args([&slirp, &pasta]))?;
+    finish(Command::new("umount").args(["--lazy", &slirp, &pasta]))?;
     Race::new("One command in a fresh sandbox")
         .with("no network", || run(&[]))
         .with("with an allow-list", || run(&["--allow", NAME]))
