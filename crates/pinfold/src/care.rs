@@ -115,7 +115,8 @@ impl Sandbox {
     }
 
     /// Lets the host reach a server on its `port`, whatever its network policy. With no `address`
-    /// that is on loopback. Asking again gives the same opening; asking otherwise replaces it.
+    /// that is on loopback. Asking again gives the same opening, and asking otherwise replaces it,
+    /// except that one for TCP stands beside one for HTTP.
     pub async fn open_port(
         &self,
         port: u16,
@@ -131,7 +132,7 @@ impl Sandbox {
         opening.ok_or_else(|| Error::new(ErrorKind::Lost, "the port was closed at once"))
     }
 
-    /// Closes the opening of its `port`, and ends its connections. Its token is void.
+    /// Closes every opening of its `port`, and ends their connections. Their tokens are void.
     pub async fn close_port(&self, port: u16) -> Result<()> {
         self.shared.require([Feature::Port])?;
         self.ask(Request::Close(port)).await.map(drop)

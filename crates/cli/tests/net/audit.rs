@@ -78,3 +78,13 @@ fn a_server_that_is_down_is_not_called_a_denial() {
     let unknown = site.denied("get http://$HIDDEN", "the host finds no such name");
     assert!(!(refused.stderr + &unknown.stderr).contains("denied"));
 }
+
+#[test]
+#[ignore = "needs tests/internet/run"]
+fn a_run_that_times_out_keeps_its_log() {
+    let site = Site::new();
+    let script = "sh -c \"curl -fsS http://$OTHER; sleep 1000\"";
+    let ended = site.host(&format!("pinfold run --allow $WEB --ttl 5s --audit log -- {script}"));
+    assert!(ended.exits(124).stderr.contains(&format!("--allow {}", site.name("other"))));
+    assert!(site.host("cat log").ok().contains(&site.name("other")));
+}

@@ -113,3 +113,16 @@ fn it_can_be_reached_over_tls() {
     )
     .ok();
 }
+
+#[test]
+#[ignore = "needs tests/internet/run"]
+fn a_call_from_another_shell_does_not_lead_round_it() {
+    let site = behind(TUNNELS);
+    site.create("box", "");
+    let bare = |line: &str| site.host(&format!("unset HTTPS_PROXY http_proxy; {line}"));
+    bare("pinfold net box --allow $HIDDEN --allow $WEB").ok();
+    site.inside("get https://$HIDDEN").ok();
+    // A fork has the proxy and not its password, so it fails where going direct would work.
+    let forked = bare("pinfold exec $(pinfold fork box) -- curl -fsS https://$WEB");
+    assert!(forked.stderr.contains("it wants a login"), "{forked:?}");
+}

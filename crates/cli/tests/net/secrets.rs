@@ -231,3 +231,12 @@ fn any_user_inside_can_use_it() {
         site.ok(&format!("exec box -u 1234 -- sh -c 'curl -fsS {AUTH} https://$WEB/private'"));
     assert_eq!(got, site.hello("web"));
 }
+
+#[test]
+#[ignore = "needs tests/internet/run"]
+fn a_bundle_that_cannot_be_read_does_not_keep_a_sandbox_from_starting() {
+    let site = site();
+    site.inside("ln -sf /dev/ptmx /etc/ssl/certs/ca-certificates.crt").ok();
+    site.host("pinfold stop box; pinfold start box").ok();
+    assert_eq!(site.inside(&format!("get {AUTH} https://$WEB/private")).ok(), site.hello("web"));
+}

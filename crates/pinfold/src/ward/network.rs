@@ -197,7 +197,7 @@ impl Ward {
         Preview::start(opening, dial, self.traffic.clone()).await
     }
 
-    /// A port has at most one opening, so a token is never beside a way in that needs none.
+    /// A port has at most one opening for HTTP, and one for TCP.
     pub(super) async fn open(
         &mut self,
         port: u16,
@@ -208,7 +208,8 @@ impl Ward {
             return Err(Error::new(ErrorKind::WrongState, "the sandbox is not running")
                 .with_hint(format!("`pinfold start {}` starts it", self.sandbox.id())));
         };
-        let is_rival = |it: &Opening| it.port == port;
+        let is_rival =
+            |it: &Opening| it.port == port && (it.access == Access::Tcp) == (access == Access::Tcp);
         let old = self.state.ports.iter().find(|it| is_rival(it)).cloned();
         let is_there = |it: &Opening| match address {
             None => it.address.ip().is_loopback(),
