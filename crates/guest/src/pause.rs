@@ -46,6 +46,8 @@ impl Pause {
                     .with_cause("a process is stuck in the kernel"));
             }
             sleep((began.elapsed() / 4).max(Duration::from_micros(50)));
+            // Under cgroup v1 a process that began to wait in `vfork` just then is missed.
+            freezer.set(true).context("cannot pause the sandbox")?;
         }
         Ok(Self { already_stopped: Vec::new() })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::{join, join_all, try_join_all};
 use pinfold::ErrorKind::{Conflict, NotFound, WrongState};
-use pinfold::{Command, Outcome, Pool, Remains, State};
+use pinfold::{Command, Feature, Outcome, Pool, Remains, State};
 use tokio::time::sleep;
 
 use crate::{Bed, Case, Checked, Probe, Stop, cases, ensure, eventually, new_id, refused, same};
@@ -22,6 +22,7 @@ pub(super) const CASES: &[Case] = cases![
     removal_under_a_command_loses_it,
     restart_under_a_command_loses_it[Detach, Stop],
     pause_freezes_processes_and_keeps_them[Pause],
+    pause_catches_processes_as_they_start[Pause],
     paused_time_does_not_count_toward_a_timeout[Pause],
     files_survive_rounds_of_pause[Pause],
     files_and_settings_survive_rounds_of_stop[Detach, Stop],
@@ -145,6 +146,18 @@ async fn restart_under_a_command_loses_it(bed: &Bed) -> Checked {
     sandbox.start().await?;
     same(process.wait().await?.outcome, Outcome::Lost)?;
     same(sandbox.sh("cat /runs").await?, "ran")
+}
+
+async fn pause_catches_processes_as_they_start(bed: &Bed) -> Checked {
+    let sandbox = bed.sandbox().await?;
+    let _storm = sandbox.launch(Command::shell("echo ready; while /bin/true; do :; done")).await?;
+    // Without a freezer, each pause may wait out a `vfork`.
+    let rounds = if bed.offers(Feature::PidsLimit) { bed.scaled(200) } else { 5 };
+    for _ in 0..rounds {
+        sandbox.pause().await?;
+        sandbox.resume().await?;
+    }
+    same(sandbox.sh("echo alive").await?, "alive")
 }
 
 async fn pause_freezes_processes_and_keeps_them(bed: &Bed) -> Checked {
