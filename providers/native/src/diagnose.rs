@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use pinfold_core::units::{MIB, format_size};
 use pinfold_core::{
     Check, Command, CommandId, Connection, Error, ErrorKind, Event, Feature, MountMode, Outcome,
-    Provider, Result, SandboxId, Shortfall, Spec, Verdict,
+    Outpost, Provider, Result, SandboxId, Shortfall, Spec, Verdict,
 };
 
 use crate::Native;
@@ -147,6 +147,7 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
         checks.push(verdict(feature.name(), tried, Verdict::Degraded));
     }
     checks.push(verdict("mounts", mounts(native).await, Verdict::Degraded));
+    checks.push(verdict("network", network(native).await, Verdict::Degraded));
     let logout = native.host.cgroups.as_ref().ok().and_then(Hierarchy::logout_shortfall);
     checks.extend(logout.map(|Shortfall { reason, fix }| Check {
         name: Feature::Detach.name().into(),
@@ -171,6 +172,15 @@ async fn mounts(native: &Native) -> Result<String> {
     )
     .await?;
     Ok("ro refused a write, cow kept one private, rw passed one on".into())
+}
+
+/// Nothing is sent, and nothing listens behind these rules.
+async fn network(native: &Native) -> Result<String> {
+    let id = SandboxId::random();
+    let _sandbox = native.create(&id, &Spec::new()).await?;
+    let captured = native.capture(&id).await.map(drop);
+    native.destroy(&id).await?;
+    captured.map(|()| "the kernel took the rules that lead to the gateway".into())
 }
 
 async fn expect(native: &Native, spec: Spec, script: &str, passes: Passes) -> Result<()> {

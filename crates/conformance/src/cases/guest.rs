@@ -14,6 +14,7 @@ pub(super) const CASES: &[Case] = cases![
     cannot_be_traced_or_read[ProtectedGuest],
     cannot_be_slowed_or_limited[ProtectedGuest],
     cannot_be_rewritten[ProtectedGuest],
+    cannot_be_hung_on_a_locked_pipe[ProtectedGuest],
     answers_under_a_fork_bomb[ProtectedGuest, PidsLimit],
     answers_under_cpu_spinners[ProtectedGuest],
     answers_under_many_small_memory_hogs[ProtectedGuest, MemoryLimit],
@@ -24,6 +25,19 @@ pub(super) const CASES: &[Case] = cases![
 async fn is_unharmed(sandbox: &Sandbox) -> Checked {
     ensure!(!sandbox.commands().await?.is_empty(), "the guest forgot its commands");
     same(sandbox.sh("echo alive").await?, "alive")
+}
+
+async fn cannot_be_hung_on_a_locked_pipe(bed: &Bed) -> Checked {
+    let sandbox = bed.sandbox().await?;
+    let script = "
+idle, _ = os.openpty()
+refused('os.sendfile(1, idle, None, 1)')
+refused('os.sendfile(1, idle, 0, 1)')
+refused('call(\"splice\", idle, None, 1, None, 1, 0)')
+refused('call(\"splice\", idle, ctypes.byref(ctypes.c_int64()), 1, None, 1, 0)')
+os.sendfile(1, os.open('/etc/hostname', os.O_RDONLY), 0, 1)";
+    same(sandbox.python(script).await?.len(), 1)?;
+    is_unharmed(&sandbox).await
 }
 
 async fn survives_every_signal(bed: &Bed) -> Checked {

@@ -1,20 +1,24 @@
 //! Sending files to the guest's pipe by reference to their pages, which saves two copies.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use pinfold_core::Result;
 use pinfold_tree::{ArchiveWriter, BUFFER, Entry, Sink, read_buffered};
+use rustix::fs::sendfile;
 
 /// Sends `file` from its position to its end, but no more than `limit` bytes. Returns how many.
-pub(super) fn send(file: &File, pipe: &mut BufWriter<File>, limit: u64) -> io::Result<u64> {
+pub(super) fn send(mut file: &File, pipe: &mut BufWriter<File>, limit: u64) -> io::Result<u64> {
     pipe.flush()?;
     let mut sent = 0;
-    while let Ok(len @ 1..) =
-        rustix::fs::sendfile(pipe.get_ref(), file, None, (limit - sent).min(1 << 30) as usize)
-    {
-        sent += len as u64;
+    // Seccomp allows this call only with an offset.
+    if let Ok(mut offset) = file.stream_position() {
+        let most = |sent: u64| (limit - sent).min(1 << 30) as usize;
+        while let Ok(len @ 1..) = sendfile(pipe.get_ref(), file, Some(&mut offset), most(sent)) {
+            sent += len as u64;
+        }
+        file.seek(SeekFrom::Start(offset))?;
     }
     // Not every file can be sent that way, and a real fault shows here as well.
     Ok(sent + io::copy(&mut file.take(limit - sent), pipe)?)

@@ -1,7 +1,7 @@
 //! Writing one file so that it is replaced whole or not at all.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::os::unix::net::UnixStream;
@@ -10,6 +10,7 @@ use std::path::Path;
 use pinfold_tree::Staged;
 use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::pipe::{SpliceFlags, splice};
 
 pub(super) fn write(
     path: &Path,
@@ -38,6 +39,12 @@ pub(super) fn write(
     )?;
     let mode = old.as_ref().map_or(0o666, |old| old.mode() & 0o777);
     let mut staged = Staged::new(parent.as_fd(), Mode::from_raw_mode(mode))?;
+    // This saves a copy, and seccomp allows it only with an offset. A real fault shows below too.
+    let (mut offset, flags) = (0, SpliceFlags::empty());
+    while let Ok(1..) =
+        splice(input.get_ref(), None, &*staged.file(), Some(&mut offset), 1 << 30, flags)
+    {}
+    staged.file().seek(SeekFrom::Start(offset))?;
     io::copy(&mut input, staged.file())?;
     // The guest sends this byte only if the host said that the input was complete.
     report.read_exact(&mut [0])?;

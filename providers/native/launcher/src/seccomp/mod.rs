@@ -5,7 +5,7 @@ mod bpf;
 
 use std::ffi::c_long;
 
-use libc::{EAFNOSUPPORT, ENOSYS, ENOTTY, EPERM, EPROTONOSUPPORT};
+use libc::{EAFNOSUPPORT, EINVAL, ENOSYS, ENOTTY, EPERM, EPROTONOSUPPORT};
 use pinfold_guest::sys::NAMESPACES;
 
 use self::bpf::Action::{Allow, Ask, Fail};
@@ -15,6 +15,10 @@ use self::bpf::{Rule, Test};
 const SETRLIMIT: c_long = libc::SYS_setrlimit;
 #[cfg(target_arch = "aarch64")]
 const SETRLIMIT: c_long = 164;
+#[cfg(target_arch = "x86_64")]
+const SENDFILE: c_long = libc::SYS_sendfile;
+#[cfg(target_arch = "aarch64")]
+const SENDFILE: c_long = 71;
 
 /// The filter. A call that passes `key` as its sixth argument comes from the guest.
 pub(crate) fn program(key: u64, writes_to_host: bool) -> Vec<libc::sock_filter> {
@@ -57,6 +61,17 @@ fn rules(key: u64) -> Vec<(c_long, Rule)> {
             libc::SYS_fallocate,
             Rule::by_default(Ask)
                 .when([Test::has_any(1, libc::FALLOC_FL_PUNCH_HOLE as u32)], Allow),
+        ),
+        // While these wait for a socket or a terminal they keep their pipe locked, and the guest
+        // would hang on its end of it, past any signal. With an offset the other side is a file.
+        // Programs take this error for a descriptor that needs a plain read and write.
+        (SENDFILE, Rule::by_default(Allow).when(Test::is_wide(2, 0), Fail(EINVAL))),
+        (
+            libc::SYS_splice,
+            Rule::by_default(Allow).when(
+                [1, 3].into_iter().flat_map(|it| Test::is_wide(it, 0)).collect::<Vec<_>>(),
+                Fail(EINVAL),
+            ),
         ),
         (libc::SYS_ioctl, ioctls()),
         (libc::SYS_socket, sockets().when(from_guest(), Allow)),
