@@ -1,9 +1,7 @@
 //! The commands that create, describe and remove sandboxes.
 
-use std::time::UNIX_EPOCH;
-
 use clap::Args;
-use pinfold::units::{format_duration, format_size};
+use pinfold::units::{format_duration, format_size, now_ms};
 use pinfold::{
     Care, Check, Client, Context, Digest, Filter, Limit, Opening, Outcome, Result, Root, Sandbox,
     SandboxInfo, Spec, State, Verdict,
@@ -39,7 +37,7 @@ pub(crate) async fn remove(client: &Client, references: &[String]) -> Result<u8>
 }
 
 pub(crate) fn age(created_ms: u64) -> String {
-    match UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(created_ms / 1000) {
+    match (now_ms() / 1000).saturating_sub(created_ms / 1000) {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds @ ..172_800 => format!("{}h", seconds / 3600),

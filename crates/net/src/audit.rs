@@ -10,6 +10,7 @@ use pinfold_core::units::{MIB, now_ms};
 use pinfold_core::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::dial::authority;
 use crate::lock;
 use crate::policy::{Denial, Verdict};
 
@@ -84,11 +85,7 @@ impl Decision {
 
     /// Its host, and its port if it has one.
     pub fn destination(&self) -> String {
-        match self.port {
-            Some(port) if self.host.contains(':') => format!("[{}]:{port}", self.host),
-            Some(port) => format!("{}:{port}", self.host),
-            None => self.host.clone(),
-        }
+        self.port.map_or_else(|| self.host.clone(), |port| authority(&self.host, port))
     }
 }
 

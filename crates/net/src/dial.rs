@@ -75,7 +75,7 @@ pub(crate) struct Dialer {
     tls: OnceLock<Arc<ClientConfig>>,
 }
 
-fn authority(host: &str, port: u16) -> String {
+pub(crate) fn authority(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 

@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
+use pinfold_core::units::now_ms;
 use pinfold_core::{
     Context, Error, ErrorKind, Result, SandboxId, Spec, VolumeInfo, VolumeName, Volumes,
     async_trait,
@@ -65,7 +66,7 @@ impl Office {
         fs::create_dir(&files)?;
         fs::set_permissions(&files, fs::Permissions::from_mode(0o755))?;
         self.hand_over(&files)?;
-        let created_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let created_ms = now_ms();
         let mut record = File::create(draft.join(RECORD))?;
         record.write_all(&serde_json::to_vec(&Record { format: FORMAT, created_ms })?)?;
         record.sync_all()?;

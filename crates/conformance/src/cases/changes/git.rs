@@ -93,14 +93,14 @@ async fn hooks_and_settings_are_left_out(bed: &Bed) -> Checked {
 }
 
 async fn hooks_kept_in_the_worktree_are_left_out(bed: &Bed) -> Checked {
-    let script = "git config core.hooksPath tools/hooks; git config include.path ../shared
+    let script = "git config core.hooksPath tools/hooks; git config include.path ../common
         mkdir -p .git/hooks; touch check; ln -s ../../check .git/hooks/pre-push";
     let project = repository(bed, script).await?;
     let applied = project
-        .work("mkdir -p tools/hooks; echo x | tee tools/hooks/h tools/t shared check")
+        .work("mkdir -p tools/hooks; echo x | tee tools/hooks/h tools/t common check")
         .await?;
     same(changed(&applied), "A tools, A tools/t")?;
-    same(left_out(&applied, GitSetting), "check shared tools/hooks")?;
+    same(left_out(&applied, GitSetting), "check common tools/hooks")?;
     same(changed(&project.work("rm -r tools; ln -s . tools").await?), "")
 }
 
