@@ -5,8 +5,6 @@
 //! nothing inside has `CAP_NET_ADMIN`, and the way out closes when our process ends.
 
 mod lender;
-mod netlink;
-mod rules;
 
 use std::future::poll_fn;
 use std::io;
@@ -14,6 +12,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::task::Poll;
 
+use pinfold_capture::{self as rules, CONGESTION};
 use pinfold_core::{Capture, Context, Error, ErrorKind, Result, async_trait, inside};
 use pinfold_wire::SocketKind::{Filters, Routes, Tcp, TcpV6, Udp};
 use rustix::net::sockopt;
@@ -27,9 +26,6 @@ const BACKLOG: i32 = 4096;
 /// Ample for a loopback. The kernel would let each grow to megabytes that no cgroup of the
 /// sandbox's is charged for.
 const BUFFER: usize = 512 << 10;
-
-/// Every kernel has it. A host's default of BBR would pace even a loopback, with a timer for each burst.
-const CONGESTION: &str = "reno";
 
 pub(crate) struct Captured {
     listeners: Vec<TcpListener>,

@@ -20,7 +20,7 @@ const VERDICT: u32 = 0;
 const DATA: u32 = 1;
 
 /// Gives the loopback an address of each family, and routes everything to it.
-pub(super) fn route(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
+pub fn route(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
     let steps = |family: i32, own: &[u8], kind: u8, scope: u8| {
         let (family, flags) = (family as u8, NLM_F_CREATE | NLM_F_REPLACE);
         let no_wait = libc::IFA_F_NODAD as u8;
@@ -47,7 +47,7 @@ pub(super) fn route(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
 }
 
 /// Sends TCP and DNS for any address but the sandbox's own to `port`, and refuses all else.
-pub(super) fn redirect(socket: &OwnedFd, port: u16) -> io::Result<()> {
+pub fn redirect(socket: &OwnedFd, port: u16) -> io::Result<()> {
     let own = [
         to_address(&Ipv4Addr::LOCALHOST.octets()[..1]),
         to_address(&OWN.octets()),
