@@ -5,7 +5,13 @@ use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{RecvFlags, SendFlags, recv, sendto};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{recv, sendto, socket_with};
+
+/// `None` is the protocol for addresses and routes.
+pub(super) fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?)
+}
 
 pub(super) fn attribute(kind: u16, value: impl AsRef<[u8]>) -> Vec<u8> {
     let len = 4 + value.as_ref().len();
@@ -16,6 +22,10 @@ pub(super) fn attribute(kind: u16, value: impl AsRef<[u8]>) -> Vec<u8> {
 
 pub(super) fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | libc::NLA_F_NESTED as u16, attributes.concat())
+}
+
+pub(super) fn text(kind: u16, value: &str) -> Vec<u8> {
+    attribute(kind, format!("{value}\0"))
 }
 
 pub(super) fn message(kind: u16, flags: i32, head: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
