@@ -17,6 +17,7 @@ mod info;
 mod lifetime;
 mod mount;
 mod outpost;
+mod program;
 mod provider;
 mod rule;
 mod spec;
@@ -41,6 +42,7 @@ pub use info::{Check, Enforcement, Limit, LimitsInForce, SandboxInfo, State, Sta
 pub use lifetime::{Lifetime, OnTimeout};
 pub use mount::{Mount, MountMode, VolumeMount};
 pub use outpost::{Activity, Capture, Outpost, inside};
+pub use program::system_program;
 pub use provider::{Created, Lease, Provider, Remains};
 pub use rule::{Cidr, HostName, Hosts, Rule};
 pub use spec::{Limits, Origin, Root, Spec};

@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pinfold_core::{SandboxId, Shortfall};
+use pinfold_core::{SandboxId, Shortfall, system_program};
 use pinfold_native_plan::Cgroups;
 use rustix::fs::Access;
 
-use crate::host::{shortfall, system_program};
+use crate::host::shortfall;
 use crate::subids::user_name;
 
 const MOUNT: &str = "/sys/fs/cgroup";

@@ -1,9 +1,11 @@
 //! What this machine allows this user, as far as can be seen without starting anything.
 
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use pinfold_core::{Capabilities, Error, ErrorKind, Feature, Isolation, Result, Shortfall};
+use pinfold_core::{
+    Capabilities, Error, ErrorKind, Feature, Isolation, Result, Shortfall, system_program,
+};
 use pinfold_native_plan::Ids;
 
 use crate::cgroups::{Hierarchy, Scope};
@@ -25,21 +27,6 @@ pub(crate) struct Host {
 
 pub(crate) fn shortfall(reason: impl Into<String>, fix: impl Into<String>) -> Shortfall {
     Shortfall { reason: reason.into(), fix: fix.into() }
-}
-
-/// Finds a system program. The caller's PATH may lack `sbin`, or start with a project's own files.
-pub(crate) fn system_program(name: &str) -> Option<PathBuf> {
-    let dirs = [
-        "/usr/sbin",
-        "/usr/bin",
-        "/sbin",
-        "/bin",
-        "/run/wrappers/bin",
-        "/run/current-system/sw/bin",
-    ];
-    let runnable =
-        |path: &PathBuf| path.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0);
-    dirs.iter().map(|dir| Path::new(dir).join(name)).find(runnable)
 }
 
 impl Host {

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use pinfold_core::Shortfall;
+use pinfold_core::{Shortfall, system_program};
 use pinfold_native_plan::IdRange;
 
-use crate::host::{shortfall, system_program};
+use crate::host::shortfall;
 
 fn read(path: &str) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
