@@ -3,11 +3,14 @@
 //! A native sandbox is set up from outside, through borrowed sockets, with [`listen`], [`redirect`]
 //! and [`route`]. One with a kernel of its own is set up from inside, with [`listeners`] and [`divert`].
 
+mod iptables;
 mod netlink;
+mod netstack;
 mod nftables;
 mod routes;
 mod rules;
 mod sockets;
+mod sys;
 
 use std::io;
 
@@ -27,7 +30,7 @@ pub const CONGESTION: &str = "reno";
 pub enum Kernel {
     /// Linux in a virtual machine, where the workload may have bridges and containers.
     Linux,
-    /// gVisor, with its own network stack.
+    /// gVisor, with its own network stack. It must run with `--net-raw`.
     Gvisor,
 }
 
@@ -39,7 +42,7 @@ pub fn divert(kernel: Kernel) -> io::Result<()> {
             rules::redirect_machine()?;
             route(&netlink::open(None)?, sockets::has_v6())
         }
-        Kernel::Gvisor => Err(io::ErrorKind::Unsupported.into()),
+        Kernel::Gvisor => netstack::divert(),
     }
 }
 
@@ -47,6 +50,6 @@ pub fn divert(kernel: Kernel) -> io::Result<()> {
 pub fn withdraw(kernel: Kernel) -> io::Result<()> {
     match kernel {
         Kernel::Linux => routes::unroute(&netlink::open(None)?, sockets::has_v6()),
-        Kernel::Gvisor => Ok(()),
+        Kernel::Gvisor => netstack::withdraw(),
     }
 }

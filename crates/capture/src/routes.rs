@@ -12,7 +12,7 @@ use crate::netlink::{attribute, message, nested, open, send, text};
 /// The index of the loopback device.
 pub(crate) const LOOPBACK: [u8; 4] = 1u32.to_ne_bytes();
 const RTAX_CC_ALGO: u16 = 16;
-const SET: i32 = NLM_F_CREATE | NLM_F_REPLACE;
+pub(crate) const SET: i32 = NLM_F_CREATE | NLM_F_REPLACE;
 
 /// Brings `lo` up, for a fresh Linux kernel.
 pub fn raise_loopback() -> io::Result<()> {
@@ -23,14 +23,14 @@ pub fn raise_loopback() -> io::Result<()> {
 
 /// Gives the loopback an address of each family, and routes everything to it.
 pub fn route(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
-    let steps = |family: i32, own: &[u8]| {
+    let steps = |own: &[u8]| {
         let metrics = nested(libc::RTA_METRICS, &[text(RTAX_CC_ALGO, CONGESTION)]);
         let attributes = [attribute(libc::RTA_OIF, LOOPBACK), metrics];
-        [address(family, own), message(libc::RTM_NEWROUTE, SET, &default(family), &attributes)]
+        [add_address(own), message(libc::RTM_NEWROUTE, SET, &default(family(own)), &attributes)]
     };
-    send(socket, &steps(AF_INET, &OWN.octets()))?;
+    send(socket, &steps(&OWN.octets()))?;
     match with_v6 {
-        true => send(socket, &steps(AF_INET6, &OWN_V6.octets())),
+        true => send(socket, &steps(&OWN_V6.octets())),
         false => Ok(()),
     }
 }
@@ -46,14 +46,14 @@ pub(crate) fn unroute(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
     })
 }
 
-fn address(family: i32, own: &[u8]) -> Vec<u8> {
+pub(crate) fn add_address(own: &[u8]) -> Vec<u8> {
     let no_wait = libc::IFA_F_NODAD as u8;
-    let head = [[family as u8, own.len() as u8 * 8, no_wait, 0], LOOPBACK].concat();
+    let head = [[family(own) as u8, own.len() as u8 * 8, no_wait, 0], LOOPBACK].concat();
     message(libc::RTM_NEWADDR, SET, &head, &[attribute(libc::IFA_LOCAL, own)])
 }
 
 /// The head of a message about the default route.
-fn default(family: i32) -> Vec<u8> {
+pub(crate) fn default(family: i32) -> Vec<u8> {
     let (scope, kind) = match family {
         AF_INET => (libc::RT_SCOPE_LINK, libc::RTN_UNICAST),
         // IPv6 takes any other kind of route to a loopback for a refusal.
@@ -61,4 +61,8 @@ fn default(family: i32) -> Vec<u8> {
     };
     [[family as u8, 0, 0, 0], [libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, scope, kind], [0; 4]]
         .concat()
+}
+
+pub(crate) fn family(address: &[u8]) -> i32 {
+    if address.len() == 16 { AF_INET6 } else { AF_INET }
 }

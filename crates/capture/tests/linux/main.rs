@@ -119,6 +119,9 @@ fn local_networks_are_left_alone() {
         }
         if ours.tcp.len() > 1 {
             ip("address add 2001:db8:1::1/64 dev one nodad");
+            // The kernel adds the address's own route a moment later.
+            let own = "20010db8000100000000000000000001 80";
+            soon(|| fs::read_to_string("/proc/net/ipv6_route").unwrap().find(own));
             let server = TcpListener::bind("[2001:db8:1::1]:81").unwrap();
             server.set_nonblocking(true).unwrap();
             let _stream = connect("[2001:db8:1::1]:81").unwrap();

@@ -31,7 +31,8 @@ pub(crate) fn isolated(test: impl FnOnce()) {
 }
 
 pub(crate) fn ip(arguments: &str) {
-    assert!(Command::new("ip").args(arguments.split(' ')).status().unwrap().success());
+    let run = Command::new("ip").args(arguments.split(' ')).output().unwrap();
+    assert!(run.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&run.stderr));
 }
 
 /// A namespace at `NET.2`, behind a bridge of its own at `NET.1`.
@@ -40,7 +41,7 @@ pub(crate) struct Container(Child);
 impl Container {
     pub(crate) fn new(name: &str, net: &str) -> Self {
         let mut holder = Command::new("unshare");
-        holder.args(["--net", "sh", "-c", "echo; exec cat"]);
+        holder.args(["--net", "sh", "-c", "echo; read line"]);
         let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         BufReader::new(holder.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
         ip(&format!("link add {name} up type bridge"));
