@@ -1,7 +1,7 @@
 //! Reporting and changing a file's attributes.
 
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::{self, AtFlags, FileType, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use crate::abi::{self, set};
 use crate::host::{self, Stat};
 use crate::message::{Reply, Request};
+use crate::settle::Seen;
 use crate::{Result, Share};
 
 pub(crate) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -19,6 +20,13 @@ pub(crate) const SET_ID: u32 = libc::S_ISUID | libc::S_ISGID;
 /// The sizes of `fuse_attr` and `fuse_entry_out`.
 const ATTRIBUTES: usize = 88;
 pub(crate) const ENTRY: usize = 40 + ATTRIBUTES;
+
+/// Whether a write now could get this same time. Before Linux 6.13, files get the last tick's.
+fn is_recent((seconds, nanos): (i64, u32)) -> bool {
+    const TICKS: Duration = Duration::from_millis(20);
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Duration::new(seconds.max(0) as u64, nanos) > now.saturating_sub(TICKS)
+}
 
 impl Share {
     /// How long the machine may cache a name or attributes.
@@ -46,9 +54,19 @@ impl Share {
 
     fn put_stat(&mut self, id: u64, stat: &Stat, reply: &mut Reply) -> Result<()> {
         let node = self.nodes.get_mut(id)?;
-        node.seen = stat.into();
+        let mut seen = Seen::from(stat);
+        if self.policy.shared {
+            // The kernel drops a file's pages when its time changes, even by a nanosecond.
+            if std::mem::take(&mut node.outdated) {
+                node.racy = false;
+                seen.modified.1 ^= u32::from(seen.modified == node.seen.modified);
+            }
+            node.racy |= is_recent(seen.modified);
+        }
+        node.seen = seen;
         let (mode, stat) = (stat.mode(), &stat.0);
-        let times = [stat.stx_atime, stat.stx_mtime, stat.stx_ctime];
+        let mut times = [stat.stx_atime, stat.stx_mtime, stat.stx_ctime];
+        times[1].tv_nsec = seen.modified.1;
         let (major, minor) = (stat.stx_rdev_major, stat.stx_rdev_minor);
         let device = minor & 0xff | major << 8 | (minor & !0xff) << 12;
         reply.u64s(&[node.number, stat.stx_size, stat.stx_blocks]);

@@ -151,6 +151,9 @@ impl Share {
         if !holder.ranges.is_empty() {
             self.locks.ranges += holder.ranges.len();
             self.locks.holders.insert(key, holder);
+            // Whoever takes a lock counts on reading what the last holder wrote.
+            let node = self.nodes.get_mut(node)?;
+            node.outdated |= node.racy && outcome.is_ok();
         }
         outcome
     }

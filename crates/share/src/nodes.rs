@@ -50,6 +50,9 @@ pub(crate) struct Node {
     pub(crate) removed: bool,
     /// The pages that the machine has cached are of other content.
     pub(crate) outdated: bool,
+    /// The machine saw it so soon after a write that another may have left its time the same.
+    #[serde(skip)]
+    pub(crate) racy: bool,
     /// Unknown from a restore until the file is met again.
     #[serde(skip)]
     pub(crate) key: Option<Key>,

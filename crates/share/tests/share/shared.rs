@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::Duration;
 
@@ -65,6 +66,22 @@ fn locks_hold_between_machines_and_over_a_restore() {
         lock(&first, LockExclusive).unwrap();
         mounts[0].move_to("tree");
         assert_eq!(lock(&second, NonBlockingLockShared), Err(Errno::AGAIN));
+    }
+}
+
+#[test]
+fn a_lock_shows_a_write_that_left_the_time_unchanged() {
+    if !isolated() {
+        return;
+    }
+    let _mounts = two_machines();
+    let (file, mut content) = (open("one/f"), [0; 1]);
+    for text in ["a", "b", "c"] {
+        // A time to come stands in for a clock that has not ticked.
+        sh(&format!("echo {text} >tree/f; touch -d @9000000000 tree/f"));
+        flock(&file, LockExclusive).unwrap();
+        file.read_exact_at(&mut content, 0).unwrap();
+        assert_eq!(content, text.as_bytes());
     }
 }
 
