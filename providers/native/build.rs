@@ -10,10 +10,11 @@ use std::process::Command;
 use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for source in ["core", "guest", "layer", "tree", "wire"] {
+    for source in ["capture", "core", "guest", "layer", "share", "tree", "tunnel", "wire"] {
         println!("cargo::rerun-if-changed=../../crates/{source}/src");
     }
-    for source in ["launcher", "plan", "../../Cargo.lock", "../../Cargo.toml"] {
+    for source in ["launcher", "plan", "../vm/modules/src", "../../Cargo.lock", "../../Cargo.toml"]
+    {
         println!("cargo::rerun-if-changed={source}");
     }
     let target = env::var("TARGET")?;

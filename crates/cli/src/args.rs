@@ -150,7 +150,13 @@ Examples:
     Extend(crate::lifetime::ExtendArgs),
 
     /// Freeze a sandbox's processes
-    Pause(Target),
+    Pause {
+        #[command(flatten)]
+        target: Target,
+        /// Write its memory to disk and free it; it then outlasts a restart of the host
+        #[arg(long)]
+        to_disk: bool,
+    },
 
     /// Let a paused sandbox run again
     Resume(Target),
@@ -166,12 +172,13 @@ Examples:
 Example:
   pinfold snapshot dev --name ready && pinfold create --from ready
 
-Mounts, volumes and processes are not saved. `pinfold image` lists, removes, saves and pushes snapshots.")]
+On gvisor and vm its processes are saved too. Mounts and volumes are not. `pinfold image` lists,
+removes, saves and pushes snapshots.")]
     Snapshot(crate::state::SnapshotArgs),
 
-    /// Make new sandboxes with a sandbox's files as they are now, and print their ids
+    /// Make copies of a sandbox as it is now, and print their ids
     #[command(
-        after_help = "Example:\n  for box in $(pinfold fork dev --count 4); do pinfold exec $box -- make test; done"
+        after_help = "Example:\n  for box in $(pinfold fork dev --count 4); do pinfold exec $box -- make test; done\n\nOn gvisor and vm its processes go on in each copy."
     )]
     Fork(crate::state::ForkArgs),
 
@@ -214,6 +221,12 @@ Examples:
         provider: Option<String>,
         #[command(flatten)]
         format: Format,
+    },
+
+    /// Prepare what a provider needs
+    Setup {
+        #[command(subcommand)]
+        action: crate::setup::SetupAction,
     },
 
     /// Print a completion script for a shell
@@ -352,6 +365,9 @@ pub(crate) struct SpecArgs {
     /// What runs it [default: native]
     #[arg(long, value_name = "NAME")]
     pub(crate) provider: Option<String>,
+    /// Emulate a virtual machine's CPUs, where there is no KVM: slow, and no stronger than a container
+    #[arg(long)]
+    pub(crate) emulate: bool,
     /// Refuse to start without a capability, or without `isolation=CLASS` or stronger
     #[arg(long, value_name = "WHAT", value_parser = explained(str::parse::<Need>))]
     pub(crate) need: Vec<Need>,

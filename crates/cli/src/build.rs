@@ -67,6 +67,9 @@ struct StepArgs {
     /// What runs it [default: native]
     #[arg(long, value_name = "NAME")]
     provider: Option<String>,
+    /// Emulate a virtual machine's CPUs, where there is no KVM
+    #[arg(long)]
+    emulate: bool,
     /// Limit CPU time, in cores
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     cpus: Option<f64>,
@@ -154,9 +157,13 @@ impl Progress {
 }
 
 fn describe(args: BuildArgs) -> Result<Build> {
-    let StepArgs { provider, cpus, memory, pids, disk } = args.steps;
+    let StepArgs { provider, emulate, cpus, memory, pids, disk } = args.steps;
     let (provider, limits) = settings::runner(provider, Limits { cpus, memory, pids, disk })?;
-    let mut build = Build::new(args.context).no_cache(args.no_cache).pull(args.pull).limits(limits);
+    let mut build = Build::new(args.context)
+        .no_cache(args.no_cache)
+        .pull(args.pull)
+        .limits(limits)
+        .emulate(emulate);
     let (egress, secrets) = args.network.read()?;
     build = secrets.into_iter().fold(build.egress(egress), Build::secret);
     build = provider.into_iter().fold(build, Build::provider);

@@ -16,6 +16,7 @@ mod progress;
 mod reference;
 mod run;
 mod settings;
+mod setup;
 mod state;
 mod stdio;
 mod terminal;
@@ -122,7 +123,11 @@ async fn perform(client: Client, action: Action) -> Result<u8> {
         Action::Cp { source, destination } => copy::copy(&client, &source, &destination).await?,
         Action::Diff(args) => changes::diff(&client, args).await?,
         Action::Apply(args) => changes::apply(&client, args).await?,
-        Action::Pause(target) => client.get(&target.sandbox).await?.pause().await?,
+        Action::Setup { action } => setup::perform(&client, action).await?,
+        Action::Pause { target, to_disk: false } => {
+            client.get(&target.sandbox).await?.pause().await?
+        }
+        Action::Pause { target, .. } => client.get(&target.sandbox).await?.pause_to_disk().await?,
         Action::Resume(target) => client.get(&target.sandbox).await?.resume().await?,
         Action::Stop(target) => client.get(&target.sandbox).await?.stop().await?,
         Action::Start(target) => client.get(&target.sandbox).await?.start().await?,

@@ -142,7 +142,14 @@ pub(crate) async fn inspect(sandbox: &Sandbox, format: Format) -> Result<()> {
         ("name", info.name),
         ("state", Some(info.state.to_string())),
         ("provider", Some(info.provider)),
-        ("isolation", Some(info.isolation.to_string())),
+        (
+            "isolation",
+            Some(format!(
+                "{}{}",
+                info.isolation,
+                if spec.emulate { " (an emulated machine)" } else { "" }
+            )),
+        ),
         ("lifetime", Some(spec.lifetime.to_string())),
         ("age", Some(age(info.created_ms))),
         ("time left", care.deadline_ms.map(lifetime::left)),
@@ -207,7 +214,7 @@ pub(crate) async fn stats(sandbox: &Sandbox, format: Format) -> Result<()> {
     ])
 }
 
-/// Returns 1 if a provider cannot run sandboxes at all.
+/// Returns 1 if the provider that is named, or else the default one, cannot run sandboxes at all.
 pub(crate) async fn doctor(
     client: &Client,
     provider: Option<String>,
@@ -240,6 +247,7 @@ pub(crate) async fn doctor(
     }
     Ok(reports
         .iter()
+        .take(1)
         .flat_map(|(_, checks)| checks)
         .any(|check| check.verdict == Verdict::Failed)
         .into())

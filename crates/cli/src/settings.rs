@@ -35,7 +35,8 @@ const KEYS: [&str; 13] = [
 const LISTS: [&str; 2] = ["mirrors", "insecure-registries"];
 
 /// The commands that use the client's settings, besides `image`. A bad setting stops no other.
-const CONFIGURED: [&str; 7] = ["run", "create", "build", "snapshot", "fork", "start", "net"];
+const CONFIGURED: [&str; 8] =
+    ["run", "create", "build", "snapshot", "fork", "start", "resume", "net"];
 
 static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(Settings::load);
 
@@ -236,6 +237,7 @@ pub(crate) fn spec(args: SpecArgs, environment: Environment) -> Result<Spec> {
     let (egress, secrets) = args.network.read()?;
     spec = args.lifetime.apply(spec.with_egress(egress));
     spec.secrets = secrets;
+    spec.emulate = args.emulate;
     spec.gpu = args.gpu;
     spec.region = args.region;
     spec.labels.extend(args.label);

@@ -15,6 +15,9 @@ pub(crate) struct SnapshotArgs {
     /// The snapshot's name, written like an image's
     #[arg(long)]
     name: String,
+    /// Leave its processes out
+    #[arg(long)]
+    files_only: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -26,6 +29,9 @@ pub(crate) struct ForkArgs {
     /// How many to make
     #[arg(long, value_name = "N", default_value_t = 1)]
     count: usize,
+    /// Start them with no processes
+    #[arg(long)]
+    files_only: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -76,7 +82,10 @@ pub(crate) struct PruneArgs {
 pub(crate) async fn snapshot(client: &Client, args: SnapshotArgs) -> Result<()> {
     let sandbox = client.get(&args.target.sandbox).await?;
     let old = client.images().inspect(&args.name).await.ok();
-    let info = sandbox.snapshot(&args.name).await?;
+    let info = match args.files_only {
+        true => sandbox.snapshot_files(&args.name).await?,
+        false => sandbox.snapshot(&args.name).await?,
+    };
     if info.tied_to_host {
         print::note(
             "this snapshot holds only changes to the `host` image, so it is tied to this machine",
@@ -92,7 +101,11 @@ pub(crate) async fn snapshot(client: &Client, args: SnapshotArgs) -> Result<()> 
 }
 
 pub(crate) async fn fork(client: &Client, args: ForkArgs) -> Result<()> {
-    let children = client.get(&args.target.sandbox).await?.fork(args.count).await?;
+    let parent = client.get(&args.target.sandbox).await?;
+    let children = match args.files_only {
+        true => parent.fork_files(args.count).await?,
+        false => parent.fork(args.count).await?,
+    };
     if !args.format.json {
         return print::table(children.iter().map(|child| [child.id().to_string()]));
     }

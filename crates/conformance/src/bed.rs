@@ -77,7 +77,8 @@ impl Bed {
 
     /// The spec that all of a case's sandboxes must start from.
     pub fn spec(&self) -> Spec {
-        Spec::new().provider(&self.target.provider).label(LABEL, &self.mark)
+        let spec = Spec::new().provider(&self.target.provider).label(LABEL, &self.mark);
+        if self.target.emulate { spec.emulate() } else { spec }
     }
 
     /// Creates a sandbox.
@@ -147,6 +148,7 @@ impl Bed {
             Feature::MountCow => mount(MountMode::CopyOnWrite),
             Feature::Rootfs => spec.rootfs(self.dir.path()),
             Feature::Volume => spec.volume(self.name("refused").parse()?, "/mnt"),
+            Feature::Emulation => spec.emulate(),
             Feature::Detach => spec.detached(),
             Feature::Timeout => spec.ttl(Duration::from_secs(60)),
             _ => spec.need(feature),

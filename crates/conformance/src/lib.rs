@@ -36,6 +36,8 @@ pub struct Target {
     pub provider: String,
     /// Where cases make their host files.
     pub scratch: PathBuf,
+    /// Whether its sandboxes' CPUs are emulated.
+    pub emulate: bool,
     /// Shrinks the largest transfers to a tenth and extends the deadlines, for a slow machine.
     pub slow: bool,
 }

@@ -85,6 +85,24 @@ keywords! {
         Port = "port",
         /// A time to live, and a limit on idleness.
         Timeout = "timeout",
+        /// Locks on the files of a mount or volume hold between sandboxes, and against the host.
+        SharedLocks = "shared-locks",
+        /// Snapshots, forks and pauses to disk that keep running processes and their memory.
+        MemorySnapshot = "memory-snapshot",
+        /// Running with emulated CPUs, where there is no KVM.
+        Emulation = "emulation",
+        /// Root has every capability, on a kernel of its own.
+        RealRoot = "real-root",
+        /// The image's systemd as the first process. Needing it starts it.
+        Systemd = "systemd",
+        /// All that a Docker Engine needs. Needing it adds a disk for its files.
+        Docker = "docker",
+        /// Loading kernel modules.
+        KernelModules = "kernel-modules",
+        /// Mounting filesystems that a program inside serves.
+        Fuse = "fuse",
+        /// `/dev/kvm`, for virtual machines inside. Needing it adds it.
+        NestedKvm = "nested-kvm",
     }
 }
 
@@ -164,7 +182,10 @@ impl Capabilities {
     /// Adds `feature`, or records what stands in its way.
     pub fn offer(&mut self, feature: Feature, shortfall: Option<Shortfall>) {
         match shortfall {
-            None => drop(self.features.insert(feature)),
+            None => {
+                self.features.insert(feature);
+                self.shortfalls.remove(&feature);
+            }
             Some(shortfall) => drop(self.shortfalls.insert(feature, shortfall)),
         }
     }

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::text::keywords;
-use crate::{Isolation, SandboxId, Spec};
+use crate::{Isolation, Result, SandboxId, Spec};
 
 keywords! {
     /// Where a sandbox is in its life.
@@ -110,4 +110,15 @@ pub struct Check {
     pub detail: String,
     /// How to make it better.
     pub fix: Option<String>,
+}
+
+impl Check {
+    /// What came of a try: what was seen, or else the error, with this verdict.
+    pub fn of(name: &str, tried: Result<String>, on_failure: Verdict) -> Self {
+        let (verdict, detail, fix) = match tried {
+            Ok(detail) => (Verdict::Ok, detail, None),
+            Err(error) => (on_failure, format!("{error:#}"), error.hint().map(String::from)),
+        };
+        Self { name: name.into(), verdict, detail, fix }
+    }
 }

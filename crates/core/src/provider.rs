@@ -3,8 +3,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::{
-    Capabilities, Check, Connection, Error, ErrorKind, LayerCache, Outpost, Result, SandboxId,
-    SandboxInfo, Spec, State, Stats, Still, Volumes,
+    Capabilities, Check, Connection, Error, ErrorKind, LayerCache, Memories, Outpost, Result,
+    SandboxId, SandboxInfo, Spec, State, Stats, Still, Volumes,
 };
 
 /// A sandbox that is ready for commands.
@@ -118,6 +118,11 @@ pub trait Provider: Send + Sync {
     /// Present if its images come from the local store. The client then pulls them, and names the
     /// one to use in [`Spec::origin`].
     fn layer_cache(&self) -> Option<&dyn LayerCache> {
+        None
+    }
+
+    /// Its saved memory. Needs [`Feature::MemorySnapshot`](crate::Feature::MemorySnapshot).
+    fn memories(&self) -> Option<&dyn Memories> {
         None
     }
 

@@ -7,8 +7,8 @@ use crate::command::check_variable;
 use crate::id::check_name;
 use crate::units::{MIB, format_size};
 use crate::{
-    Digest, Egress, Error, Feature, Lifetime, Mount, MountMode, Need, Network, OnTimeout, Result,
-    Rule, SandboxId, Secret, VolumeMount, VolumeName, inside,
+    Digest, Egress, Error, ErrorKind, Feature, Isolation, Lifetime, Mount, MountMode, Need,
+    Network, OnTimeout, Result, Rule, SandboxId, Secret, VolumeMount, VolumeName, inside,
 };
 
 const MIN_MEMORY: u64 = 4 * MIB;
@@ -60,6 +60,8 @@ pub struct Origin {
     pub forked_from_ms: Option<u64>,
     /// Whether it is given authorities to trust besides its image's: for secrets, or a company's.
     pub adds_trust: bool,
+    /// Whether it began with the processes that are saved with its image.
+    pub resumes: bool,
 }
 
 /// The limits that the user named. Each is hard or refused; one left out gets a safe default.
@@ -115,6 +117,9 @@ pub struct Spec {
     pub labels: BTreeMap<String, String>,
     /// Settings of the provider's own.
     pub options: BTreeMap<String, String>,
+    /// Whether its CPUs are emulated. Nobody promises that an emulator holds hostile code, so its
+    /// isolation is then only that of the container around the emulator.
+    pub emulate: bool,
     /// A class of GPU.
     pub gpu: Option<String>,
     /// Where a hosted provider runs it.
@@ -286,6 +291,16 @@ impl Spec {
         self
     }
 
+    /// Has its CPUs emulated, for a host without KVM.
+    pub fn emulate(self) -> Self {
+        Self { emulate: true, ..self }
+    }
+
+    /// Its boundary on a provider whose own is `class`.
+    pub fn isolation(&self, class: Isolation) -> Isolation {
+        if self.emulate { class.min(Isolation::Container) } else { class }
+    }
+
     /// Keeps a tied sandbox, stopped, if it has changed a `cow` mount when its owner ends.
     pub fn keep_changes(self, keep_changes: bool) -> Self {
         Self { keep_changes, ..self }
@@ -301,6 +316,7 @@ impl Spec {
             mounts,
             volumes,
             secrets,
+            emulate,
             gpu,
             region,
             lifetime,
@@ -341,6 +357,7 @@ impl Spec {
             (mounted(MountMode::CopyOnWrite) && *keep_changes, Feature::Stop),
             (!volumes.is_empty(), Feature::Volume),
             (!secrets.is_empty(), Feature::Secret),
+            (*emulate, Feature::Emulation),
             (gpu.is_some(), Feature::Gpu),
             (region.is_some(), Feature::Region),
             (*lifetime == Lifetime::Detached, Feature::Detach),
@@ -366,6 +383,16 @@ impl Spec {
         if let Some(secret) = self.secrets.iter().find(|it| self.env.contains_key(&it.variable)) {
             let message = format!("`{}` is both a secret and a plain variable", secret.variable);
             return Err(Error::invalid(message).with_hint("leave it out of `--env`"));
+        }
+        let is_beyond =
+            |need: &&Need| matches!(need, Need::Isolation(it) if self.isolation(*it) < *it);
+        if let Some(need) = self.needs.iter().find(is_beyond) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("an emulated machine cannot give `{need}`"),
+            )
+            .with_cause("QEMU makes no security promise for emulation")
+            .with_hint("leave out `--emulate`; `pinfold doctor` says whether KVM works here"));
         }
         if self.ttl_ms == Some(0) {
             return Err(Error::invalid("a time to live must be longer than 0")

@@ -8,7 +8,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::text::keywords;
-use crate::{ByteStream, Digest, FileKind, Result, Stream, VolumeName, os_path};
+use crate::{
+    ByteStream, Digest, FileKind, Purpose, Result, SavedMemory, Stream, VolumeName, os_path,
+};
 
 /// A provider's unpacked copies of the layers in the local store. Any can be made again.
 #[async_trait]
@@ -60,6 +62,11 @@ pub trait Still: Send + Sync {
     /// it is now. A directory comes before what it holds, and an added or deleted one with all of
     /// that. Times and owners alone make no difference.
     async fn diff(&self, path: &Path, contents: Contents) -> Result<Stream<DiffEvent>>;
+
+    /// Saves its processes, if it has any and its provider can.
+    async fn memory(&self, _purpose: Purpose) -> Result<Option<Box<dyn SavedMemory>>> {
+        Ok(None)
+    }
 
     /// Lets it run on. An error means that it did not keep still: trust nothing that was read.
     async fn release(self: Box<Self>) -> Result<()>;

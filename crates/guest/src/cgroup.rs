@@ -14,10 +14,12 @@ use crate::sys;
 pub struct Cgroup {
     /// How a new process gets in.
     pub entry: CgroupEntry,
-    /// The file that counts `oom_kill`s.
-    pub oom_events: File,
-    /// How it is frozen.
-    pub freezer: Freezer,
+    /// Whether each command gets a cgroup namespace that is rooted there.
+    pub is_root: bool,
+    /// The file that counts `oom_kill`s. Without it, the watchdog holds the limit on memory.
+    pub oom_events: Option<File>,
+    /// How it is frozen. Without a freezer, its processes are stopped with a signal.
+    pub freezer: Option<Freezer>,
 }
 
 /// The two ways into a cgroup that take no system-wide lock, which would cost milliseconds.
@@ -60,11 +62,11 @@ impl Cgroup {
         if let CgroupEntry::Tasks(files) = &self.entry {
             files.iter().try_for_each(|tasks| rustix::io::write(tasks, b"0").map(drop))?;
         }
-        sys::enter_cgroup_namespace(key)
+        if self.is_root { sys::enter_cgroup_namespace(key) } else { Ok(()) }
     }
 
-    pub(crate) fn oom_kills(&self) -> u64 {
-        inspect(&self.oom_events, |text| field(text, "oom_kill ")).unwrap_or(0)
+    pub(crate) fn oom_kills(&self) -> Option<u64> {
+        Some(inspect(self.oom_events.as_ref()?, |text| field(text, "oom_kill ")).unwrap_or(0))
     }
 }
 

@@ -145,13 +145,8 @@ fn live(
     perform(workload, usual, work, report)
 }
 
-/// Gives up all that the workload lacks. No path of the workload's may be touched before this.
-fn leave_guest(
-    workload: &Workload,
-    number: u64,
-    far: &FarEnds,
-    report: &UnixStream,
-) -> io::Result<()> {
+/// Puts a new child under the workload's limits, as part of the job `number`.
+pub(crate) fn join(workload: &Workload, number: u64) -> io::Result<()> {
     sweep::mark(number, workload.key)?;
     match &workload.cgroup {
         Some(cgroup) => cgroup.enter(workload.key)?,
@@ -163,7 +158,17 @@ fn leave_guest(
             process::nice(10)?;
         }
     }
-    workload.cpus.iter().try_for_each(|cpus| thread::sched_setaffinity(None, cpus))?;
+    Ok(workload.cpus.iter().try_for_each(|cpus| thread::sched_setaffinity(None, cpus))?)
+}
+
+/// Gives up all that the workload lacks. No path of the workload's may be touched before this.
+fn leave_guest(
+    workload: &Workload,
+    number: u64,
+    far: &FarEnds,
+    report: &UnixStream,
+) -> io::Result<()> {
+    join(workload, number)?;
     process::setsid()?;
     stdio::dup2_stdout(&far.stdout)?;
     stdio::dup2_stderr(&far.stderr)?;

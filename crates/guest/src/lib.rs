@@ -7,6 +7,7 @@
 mod cgroup;
 mod child;
 mod clock;
+mod door;
 mod files;
 mod job;
 mod jobs;
@@ -19,18 +20,23 @@ mod procs;
 mod program;
 mod server;
 mod spare;
+mod supervise;
 mod sweep;
 pub mod sys;
 mod watchdog;
 
 use std::os::fd::OwnedFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use pinfold_core::Result;
 use rustix::thread::{CapabilitySet, CpuSet};
 
 pub use cgroup::{Cgroup, CgroupEntry, Freezer};
+pub use door::{Arrival, Door};
+pub use network::sockets;
+pub use supervise::supervise;
+pub use sweep::Mark;
 pub use watchdog::GuardedDisk;
 
 /// What a launcher hands to the guest.
@@ -38,14 +44,16 @@ pub struct Config {
     /// An empty epoll instance. Its watches count against the user who made it, who should not be
     /// one of the workload's.
     pub epoll: OwnedFd,
-    /// The stream to the host that started the sandbox.
-    pub creator: UnixStream,
+    /// The stream to the host that started the sandbox, unless it too comes through the door.
+    pub creator: Option<UnixStream>,
     /// Where later hosts connect.
-    pub listener: UnixListener,
+    pub door: Door,
     /// How the workload runs.
     pub workload: Workload,
     /// The filesystems that the workload must not fill.
     pub disks: Vec<GuardedDisk>,
+    /// The filesystems that the host reads behind our back while it holds the workload still.
+    pub flushed: Vec<OwnedFd>,
     /// The seccomp listener that reports `fallocate`, which can fill a disk between two looks.
     pub allocations: Option<OwnedFd>,
 }
@@ -68,11 +76,14 @@ pub struct Workload {
     pub cpus: Option<CpuSet>,
     /// The capabilities of its root user.
     pub capabilities: CapabilitySet,
+    /// What tells its commands' trees apart.
+    pub mark: Mark,
     /// Passed as the sixth argument of the calls that seccomp allows to the guest alone.
     pub key: u64,
 }
 
 /// Serves hosts until one asks for a shutdown. The process must have no other thread.
 pub fn serve(config: Config) -> Result<()> {
+    config.workload.mark.choose();
     server::Server::new(config)?.run()
 }

@@ -9,7 +9,8 @@ use pinfold_wire::SocketKind;
 
 use crate::sys;
 
-pub(crate) fn sockets(kinds: &[SocketKind], key: u64) -> Result<Vec<OwnedFd>> {
+/// Makes sockets of these kinds. `key` is [`Workload::key`](crate::Workload::key).
+pub fn sockets(kinds: &[SocketKind], key: u64) -> Result<Vec<OwnedFd>> {
     if kinds.len() > SocketKind::AT_ONCE {
         return Err(Error::invalid("too many sockets were asked for"));
     }

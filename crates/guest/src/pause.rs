@@ -17,7 +17,7 @@ pub(crate) struct Pause {
 }
 
 fn freezer(workload: &Workload) -> Option<&Freezer> {
-    workload.cgroup.as_ref().map(|cgroup| &cgroup.freezer)
+    workload.cgroup.as_ref()?.freezer.as_ref()
 }
 
 impl Pause {

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use pinfold_core::{Channel, Chunk, TerminalSize};
 use pinfold_wire::{Kind, cost};
-use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::fs::{Mode, OFlags, fcntl_setfl};
 use rustix::io::Errno;
 use rustix::pipe::{self, PipeFlags};
 use rustix::pty::{self, OpenptFlags};
@@ -57,12 +57,16 @@ pub(crate) fn open_pipes(input: bool) -> io::Result<(Ends, FarEnds)> {
 pub(crate) fn open_terminal(size: TerminalSize, input: bool) -> io::Result<(Ends, FarEnds)> {
     // `/dev/ptmx` is a link, which the workload could point elsewhere.
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-    let ours = rustix::fs::open("/dev/pts/ptmx", flags, rustix::fs::Mode::empty())?;
+    let ours = rustix::fs::open("/dev/pts/ptmx", flags, Mode::empty())?;
     pty::unlockpt(&ours)?;
-    let theirs = pty::ioctl_tiocgptpeer(
-        &ours,
-        OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
-    )?;
+    let peer_flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let theirs = match pty::ioctl_tiocgptpeer(&ours, peer_flags) {
+        // gVisor has only the way by name.
+        Err(Errno::NOTTY) => {
+            rustix::fs::open(pty::ptsname(&ours, [])?, flags - OFlags::NONBLOCK, Mode::empty())?
+        }
+        opened => opened?,
+    };
     let input = input.then(|| ours.try_clone()).transpose()?.map(|fd| Feed::new(fd, true));
     let source = Source::new(ours, Channel::Stdout, true);
     source.resize(size)?;

@@ -9,9 +9,15 @@ fn numbered(dir: &str) -> impl Iterator<Item = i32> + use<> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// It is 1, unless the sandbox has an init of its own.
+fn own_pid() -> i32 {
+    rustix::process::getpid().as_raw_pid()
+}
+
 /// Every process but the guest, in rising order.
 pub(crate) fn pids() -> Vec<i32> {
-    numbered("/proc").filter(|pid| *pid != 1).collect()
+    let own = own_pid();
+    numbered("/proc").filter(|pid| *pid != own).collect()
 }
 
 /// The pid that was given out last.
@@ -82,9 +88,14 @@ pub(crate) fn memory(pids: &[i32]) -> (Vec<u64>, u64) {
     let (mut private, mut mapped) = (0, 0);
     let shares = pids.iter().map(|pid| {
         let rollup = |pid| Some(read(pid, "smaps_rollup")).filter(|text| !text.is_empty());
-        let rollup = rollup(*pid).or_else(|| rollup(other_thread(*pid)?)).unwrap_or_default();
         let [anonymous, swapped, shared] =
-            ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"].map(|label| field(&rollup, label) << 10);
+            match rollup(*pid).or_else(|| rollup(other_thread(*pid)?)) {
+                Some(rollup) => {
+                    ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"].map(|label| field(&rollup, label) << 10)
+                }
+                // gVisor has no such file.
+                None => [stat(*pid).resident_bytes, 0, 0],
+            };
         private += anonymous + swapped;
         mapped += shared;
         anonymous + swapped + shared
@@ -99,7 +110,7 @@ pub(crate) fn shm_bytes() -> u64 {
 /// The CPU time of all processes so far, the dead ones too.
 pub(crate) fn cpu_ms() -> u64 {
     let living: u64 = pids().into_iter().map(stat).map(|it| it.own_time + it.reaped_time).sum();
-    (stat(1).reaped_time + living) * 1000 / rustix::param::clock_ticks_per_second()
+    (stat(own_pid()).reaped_time + living) * 1000 / rustix::param::clock_ticks_per_second()
 }
 
 pub(crate) fn stats(except: Option<i32>) -> Stats {

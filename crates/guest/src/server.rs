@@ -1,10 +1,9 @@
 //! The event loop, and the answers to requests.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use pinfold_core::{Activity, Channel, Chunk, Context, Control, Error, ErrorKind, Outcome, Result};
@@ -22,7 +21,7 @@ use crate::pause::Pause;
 use crate::peer::{Address, Peer, Peers};
 use crate::spare::Spare;
 use crate::watchdog::Watchdog;
-use crate::{Config, Workload, network, procs, sweep, sys};
+use crate::{Arrival, Config, Door, Workload, network, procs, sweep, sys};
 
 /// How many children are reaped in one turn, so that a storm of orphans cannot hold the loop.
 const REAP_BATCH: usize = 256;
@@ -30,7 +29,7 @@ const REAP_BATCH: usize = 256;
 /// What an event is about. Numbers are never reused, so a late event finds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Token {
-    Listener,
+    Door,
     Children,
     Allocation,
     Peer(u64),
@@ -40,7 +39,7 @@ pub(crate) enum Token {
 impl Token {
     fn all(number: u64) -> [Self; 8] {
         [
-            Self::Listener,
+            Self::Door,
             Self::Children,
             Self::Allocation,
             Self::Peer(number),
@@ -71,7 +70,7 @@ impl From<EventData> for Token {
 
 pub(crate) struct Server {
     epoll: OwnedFd,
-    listener: UnixListener,
+    door: Door,
     children: OwnedFd,
     instance: u64,
     workload: Workload,
@@ -89,26 +88,32 @@ pub(crate) struct Server {
     pause: Option<Pause>,
     paused: bool,
     holders: Vec<u64>,
+    flushed: Vec<OwnedFd>,
     more_to_reap: bool,
     done: bool,
 }
 
 impl Server {
     pub(crate) fn new(config: Config) -> Result<Self> {
-        let Config { epoll, creator, listener, workload, disks, allocations } = config;
+        let Config { epoll, creator, door, workload, disks, flushed, allocations } = config;
         let set_up = || -> io::Result<Self> {
             let children = sys::signal_fd(&[Signal::CHILD])?;
-            listener.set_nonblocking(true)?;
-            epoll::add(&epoll, &listener, Token::Listener.into(), EventFlags::IN | EventFlags::ET)?;
+            let interest = match &door {
+                Door::Listener(listener) => {
+                    listener.set_nonblocking(true).map(|()| EventFlags::ET)?
+                }
+                Door::Handover(_) => EventFlags::empty(),
+            };
+            epoll::add(&epoll, &door, Token::Door.into(), interest | EventFlags::IN)?;
             epoll::add(&epoll, &children, Token::Children.into(), EventFlags::IN)?;
             if let Some(allocations) = &allocations {
                 epoll::add(&epoll, allocations, Token::Allocation.into(), EventFlags::IN)?;
             }
             let mut server = Self {
                 epoll,
-                listener,
+                door,
                 children,
-                instance: RandomState::new().hash_one(0),
+                instance: sys::random()?,
                 workload,
                 watchdog: Watchdog::new(disks, allocations),
                 peers: Peers::new(),
@@ -121,10 +126,11 @@ impl Server {
                 pause: None,
                 paused: false,
                 holders: Vec::new(),
+                flushed,
                 more_to_reap: false,
                 done: false,
             };
-            server.admit(creator)?;
+            creator.into_iter().try_for_each(|creator| server.admit(creator))?;
             Ok(server)
         };
         set_up().context("cannot start the guest")
@@ -186,11 +192,8 @@ impl Server {
 
     fn handle(&mut self, token: Token, flags: EventFlags) {
         match token {
-            Token::Listener => {
-                while let Ok((socket, _)) = self.listener.accept() {
-                    let _ = self.admit(socket);
-                }
-            }
+            Token::Door if matches!(self.door, Door::Listener(_)) => while self.answer_door() {},
+            Token::Door => self.done |= !self.answer_door(),
             Token::Children => {
                 let _ = rustix::io::read(&self.children, &mut [0; 128]);
                 self.reap();
@@ -230,6 +233,23 @@ impl Server {
             }
         }
         self.more_to_reap = true;
+    }
+
+    /// Says whether anything came.
+    fn answer_door(&mut self) -> bool {
+        match self.door.answer() {
+            Ok((Arrival::Host, host)) => drop(host.map(|host| self.admit(host))),
+            Ok((Arrival::Renewal { env, user, workdir, stay_paused }, _)) => {
+                (self.workload.env, self.workload.user, self.workload.workdir) =
+                    (env, user, workdir);
+                self.instance = sys::random().unwrap_or(!self.instance);
+                self.last_work = self.clock.now();
+                self.spare.discard();
+                let _ = self.set_paused(self.paused && stay_paused);
+            }
+            Err(_) => return false,
+        }
+        true
     }
 
     fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
@@ -337,7 +357,9 @@ impl Server {
             Request::Resume => return self.set_paused(false),
             Request::Hold => {
                 self.holders.push(from.peer);
-                return self.set_paused(self.paused);
+                let held = self.set_paused(self.paused)?;
+                self.flushed.iter().for_each(|it| _ = rustix::fs::syncfs(it));
+                return Ok(held);
             }
             Request::Shutdown => {
                 self.holders.clear();

@@ -47,6 +47,15 @@ impl Spare {
         }
     }
 
+    /// The workload's settings have changed, and a spare has the old ones.
+    pub(crate) fn discard(&mut self) {
+        if self.pid().is_some()
+            && let State::Ready(child, _) = std::mem::replace(&mut self.state, State::Unwanted)
+        {
+            child.dismiss();
+        }
+    }
+
     /// Another would only die as this one did.
     pub(crate) fn died(&mut self) {
         self.state = State::Unwanted;

@@ -1,10 +1,10 @@
 //! Finding and killing a command's whole tree, with no cgroup and no help from its parents.
 //!
-//! Each command gets a mark: a value of its own for `RLIMIT_LOCKS`, a limit that Linux has ignored
-//! since 2.4. The mark survives fork, exec, `setsid` and `setuid`, and seccomp keeps the workload
-//! from changing it.
+//! Each command gets a mark: a value of its own for a resource limit that the kernel ignores. The
+//! mark survives fork, exec, `setsid` and `setuid`, and seccomp keeps the workload from changing it.
 
 use std::io;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::{procs, sys};
 
@@ -14,14 +14,32 @@ const ORIGIN: u64 = 1 << 62;
 /// How many times one sweep goes after the processes that were born while it ran.
 const CHASES: usize = 64;
 
+/// The limit that carries the marks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Mark {
+    /// `RLIMIT_LOCKS`, which Linux has ignored since 2.4.
+    Locks = libc::RLIMIT_LOCKS,
+    /// `RLIMIT_RSS`, which is as idle, for gVisor, where the other cannot be set.
+    Resident = libc::RLIMIT_RSS,
+}
+
+static RESOURCE: AtomicU32 = AtomicU32::new(Mark::Locks as u32);
+
+impl Mark {
+    pub(crate) fn choose(self) {
+        RESOURCE.store(self as u32, Relaxed);
+    }
+}
+
 /// Marks the calling process as part of `job`.
 pub(crate) fn mark(job: u64, key: u64) -> io::Result<()> {
-    sys::set_lock_limit(ORIGIN - job, key)
+    sys::set_limit(RESOURCE.load(Relaxed), ORIGIN - job, key)
 }
 
 /// The job that `pid` belongs to.
 pub(crate) fn job_of(pid: i32) -> Option<u64> {
-    ORIGIN.checked_sub(sys::lock_limit(pid).ok()?)
+    ORIGIN.checked_sub(sys::hard_limit(pid, RESOURCE.load(Relaxed)).ok()?)
 }
 
 /// Kills every process of `job` that it finds, and returns them.

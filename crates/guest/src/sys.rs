@@ -61,6 +61,13 @@ pub fn fork(namespaces: i32, cgroup: Option<BorrowedFd<'_>>, key: u64) -> io::Re
     Ok(Pid::from_raw(check(pid)? as i32))
 }
 
+/// From the kernel each time, so that copies of one process's memory get different ones.
+pub fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
 /// Ends the process at once, running no destructor.
 pub fn exit(code: i32) -> ! {
     // SAFETY: _exit(2) has no preconditions.
@@ -84,7 +91,8 @@ pub(crate) fn execute(program: &CStr, argv: &[CString], env: &[CString]) -> io::
 pub fn close_all_but(keep: &mut [RawFd]) -> io::Result<()> {
     keep.sort_unstable();
     let mut first = 3;
-    for kept in keep.iter().map(|fd| *fd as u32).chain([u32::MAX]) {
+    // gVisor takes no higher end.
+    for kept in keep.iter().chain(&[RawFd::MAX]).map(|fd| *fd as u32) {
         if first < kept {
             // SAFETY: no memory is involved, and by this function's contract the owners of these
             // descriptors never use or drop them again.
@@ -96,7 +104,7 @@ pub fn close_all_but(keep: &mut [RawFd]) -> io::Result<()> {
 }
 
 /// Makes the caller's cgroup the root of all that it can see.
-pub(crate) fn enter_cgroup_namespace(key: u64) -> io::Result<()> {
+pub fn enter_cgroup_namespace(key: u64) -> io::Result<()> {
     let flags = c_long::from(libc::CLONE_NEWCGROUP);
     // SAFETY: this flag touches neither memory nor descriptors.
     check(unsafe { libc::syscall(libc::SYS_unshare, flags, 0, 0, 0, 0, key) }).map(drop)
@@ -112,18 +120,18 @@ pub(crate) fn socket(family: i32, kind: i32, protocol: i32, key: u64) -> io::Res
     }
 }
 
-/// Reads the hard `RLIMIT_LOCKS` of `pid`, or of the caller for 0.
-pub(crate) fn lock_limit(pid: i32) -> io::Result<u64> {
+/// Reads a hard limit of `pid`, or of the caller for 0.
+pub(crate) fn hard_limit(pid: i32, resource: u32) -> io::Result<u64> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is valid for writing.
-    check(unsafe { libc::prlimit64(pid, libc::RLIMIT_LOCKS, ptr::null(), &mut limit) })?;
+    check(unsafe { libc::prlimit64(pid, resource, ptr::null(), &mut limit) })?;
     Ok(limit.rlim_max)
 }
 
-/// Sets the caller's `RLIMIT_LOCKS`.
-pub(crate) fn set_lock_limit(value: u64, key: u64) -> io::Result<()> {
+/// Sets one of the caller's limits.
+pub(crate) fn set_limit(resource: u32, value: u64, key: u64) -> io::Result<()> {
     let limit = libc::rlimit64 { rlim_cur: value, rlim_max: value };
-    let (resource, old) = (c_long::from(libc::RLIMIT_LOCKS), ptr::null_mut::<libc::rlimit64>());
+    let (resource, old) = (c_long::from(resource), ptr::null_mut::<libc::rlimit64>());
     // SAFETY: `limit` is valid for reading, and nothing is written.
     check(unsafe { libc::syscall(libc::SYS_prlimit64, 0, resource, &limit, old, 0, key) }).map(drop)
 }
@@ -164,14 +172,18 @@ pub fn signal_fd(signals: &[Signal]) -> io::Result<OwnedFd> {
     }
 }
 
-/// A call to fallocate(2) that seccomp is holding.
-pub(crate) struct Allocation {
+/// A system call that seccomp is holding.
+pub struct Notification {
     id: u64,
-    pub(crate) len: u64,
+    /// The thread that made it.
+    pub pid: u32,
+    /// Its arguments.
+    pub arguments: [u64; 6],
 }
 
-impl Allocation {
-    pub(crate) fn receive(listener: BorrowedFd<'_>) -> io::Result<Self> {
+impl Notification {
+    /// Waits for the next one.
+    pub fn receive(listener: BorrowedFd<'_>) -> io::Result<Self> {
         let mut call = MaybeUninit::<libc::seccomp_notif>::zeroed();
         // SAFETY: the request writes one `seccomp_notif`, for which all zeroes is valid too.
         let call = unsafe {
@@ -182,11 +194,27 @@ impl Allocation {
             ))?;
             call.assume_init()
         };
-        Ok(Self { id: call.id, len: call.data.args[3] })
+        Ok(Self { id: call.id, pid: call.pid, arguments: call.data.args })
+    }
+
+    /// Has the call return a copy of `file`.
+    pub fn answer_with(self, listener: BorrowedFd<'_>, file: BorrowedFd<'_>) -> io::Result<()> {
+        let answer = libc::seccomp_notif_addfd {
+            id: self.id,
+            flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+            srcfd: file.as_raw_fd() as u32,
+            newfd: 0,
+            newfd_flags: libc::O_CLOEXEC as u32,
+        };
+        // SAFETY: the request reads one `seccomp_notif_addfd`.
+        check(unsafe {
+            libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &answer)
+        })
+        .map(drop)
     }
 
     /// Lets the call go on, or fails it with `refusal`.
-    pub(crate) fn answer(self, listener: BorrowedFd<'_>, refusal: Option<i32>) -> io::Result<()> {
+    pub fn answer(self, listener: BorrowedFd<'_>, refusal: Option<i32>) -> io::Result<()> {
         let (error, flags) = match refusal {
             Some(errno) => (-errno, 0),
             None => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),

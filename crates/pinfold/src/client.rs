@@ -186,11 +186,15 @@ impl Client {
     /// store is pulled first. If there is no room, it waits in the queue.
     pub async fn create(&self, spec: Spec) -> Result<Sandbox> {
         spec.volumes.iter().try_for_each(|volume| volumes::check_name(&volume.name))?;
-        self.create_internal(spec).await
+        self.create_as(spec, true).await
     }
 
-    /// Like [`Client::create`], with leave to mount the caches of builds.
-    pub(crate) async fn create_internal(&self, mut spec: Spec) -> Result<Sandbox> {
+    /// Like [`Client::create`], with leave to mount the caches of builds, and with no saved process.
+    pub(crate) async fn create_internal(&self, spec: Spec) -> Result<Sandbox> {
+        self.create_as(spec, false).await
+    }
+
+    async fn create_as(&self, mut spec: Spec, may_resume: bool) -> Result<Sandbox> {
         // Neither is part of what must match when a create is repeated.
         let (id, provider) =
             (spec.id.take().unwrap_or_else(SandboxId::random), spec.provider.take());
@@ -206,6 +210,9 @@ impl Client {
             _ => None,
         };
         spec.origin.image = image.as_ref().map(|image| image.id().clone());
+        if let (Some(image), Root::Snapshot(_), true) = (&image, &spec.root, may_resume) {
+            self.resume_from(&backend, image, &mut spec)?;
+        }
         let counting = census::prepare(&spec).map(spawn_blocking);
         let sandbox = self.launch(&backend, &id, &spec, setup).await?;
         let census = OptionFuture::from(counting).await.and_then(Result::ok).unwrap_or_default();

@@ -7,12 +7,13 @@ use std::sync::OnceLock;
 
 use futures_util::{StreamExt, stream};
 use pinfold_core::{
-    Context, Error, ErrorKind, Feature, Import, Lifetime, MountMode, Result, Root, SandboxId,
-    SandboxInfo, Spec, State,
+    Context, Error, ErrorKind, Feature, Import, Lifetime, MountMode, Purpose, Result, Root,
+    SandboxId, SandboxInfo, Spec, State,
 };
 use pinfold_image::Blob;
 
 use crate::bridge::{blocking, produce};
+use crate::snapshot::Captured;
 use crate::ward::request::Setup;
 use crate::{Client, Sandbox, ward};
 
@@ -30,9 +31,19 @@ struct Stock {
 
 impl Sandbox {
     /// Makes `count` new sandboxes with its spec and its files as they are now, its changes to
-    /// `cow` mounts included. They start with no processes and no name, and are tied only if this
-    /// handle owns it. After an error, none is left.
+    /// `cow` mounts included. With [`Feature::MemorySnapshot`] its processes go on in each, and
+    /// otherwise they start with none. They have no name, and are tied only if this handle owns it.
+    /// After an error, none is left.
     pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
+        self.fork_as(count, self.capabilities().meets(Feature::MemorySnapshot)).await
+    }
+
+    /// Like [`Sandbox::fork`], and never with its processes.
+    pub async fn fork_files(&self, count: usize) -> Result<Vec<Sandbox>> {
+        self.fork_as(count, false).await
+    }
+
+    async fn fork_as(&self, count: usize, with_memory: bool) -> Result<Vec<Sandbox>> {
         let (client, backend) = (&self.shared.client, &self.shared.backend);
         self.shared.require([Feature::Snapshot])?;
         let info = self.inspect().await?;
@@ -42,12 +53,14 @@ impl Sandbox {
         client.check_ceiling("the fork", count + usize::from(is_live))?;
         // First, since a note that is newer than the files would take them for deleted.
         let note = self.note_for_forks(&info)?;
-        let (image, cows) = self.capture(&info.spec, true).await?;
+        let Captured { image, has_memory, cows } =
+            self.capture(&info.spec, Purpose::Fork, with_memory).await?;
         let mut spec = info.spec;
         spec.name = None;
         spec.root = Root::Snapshot(image.id().to_string());
         spec.lifetime = if self.is_owned() { Lifetime::Tied } else { Lifetime::Detached };
         spec.origin.image = Some(image.id().clone());
+        spec.origin.resumes = has_memory;
         spec.origin.forked_from_ms.get_or_insert(info.created_ms);
         client.registry.admit(backend, &spec)?;
         if let Some(cache) = backend.provider.layer_cache() {
@@ -66,6 +79,9 @@ impl Sandbox {
             let _ = backend.provider.destroy(id).await;
             client.notes().remove(id);
             client.forks().remove(id);
+        }
+        if let Some(memories) = backend.provider.memories().filter(|_| has_memory) {
+            let _ = memories.forget(image.id()).await;
         }
         let _ = client.evict().await;
         children
@@ -95,7 +111,7 @@ impl Sandbox {
             child.shared.connection().await?.import(guest, archive.await?, Import::Layer).await?;
         }
         let (notes, forks, own) = (client.notes(), client.forks(), id.clone());
-        let note = (!cows.is_empty()).then(|| note.clone());
+        let note = has_cow(spec).then(|| note.clone());
         blocking(move || {
             note.iter().try_for_each(|note| notes.write(&own, note))?;
             forks.write(&own, &[])
@@ -109,14 +125,17 @@ impl Sandbox {
 impl Client {
     /// Refuses a fork that was cut short, whose `cow` mounts may hold half of its parent's changes.
     pub(crate) fn check_whole(&self, SandboxInfo { id, spec, .. }: &SandboxInfo) -> Result<()> {
-        let has_cow = spec.mounts.iter().any(|mount| mount.mode == MountMode::CopyOnWrite);
-        if has_cow && spec.origin.forked_from_ms.is_some() && !self.forks().has(id) {
+        if has_cow(spec) && spec.origin.forked_from_ms.is_some() && !self.forks().has(id) {
             let message = format!("the fork that made `{id}` did not finish");
             return Err(Error::new(ErrorKind::WrongState, message)
                 .with_hint(format!("`pinfold rm {id}`, and fork again")));
         }
         Ok(())
     }
+}
+
+fn has_cow(spec: &Spec) -> bool {
+    spec.mounts.iter().any(|mount| mount.mode == MountMode::CopyOnWrite)
 }
 
 fn check_forkable(id: &SandboxId, spec: &Spec, count: usize) -> Result<()> {

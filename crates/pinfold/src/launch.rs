@@ -104,12 +104,17 @@ impl Sandbox {
     /// is over, it gets a new one. If there is no room, it waits in the queue.
     pub async fn start(&self) -> Result<()> {
         self.shared.require([Feature::Stop])?;
+        self.revive(false).await
+    }
+
+    /// Gives it processes on the host again: new ones, or those that were paused to disk.
+    async fn revive(&self, from_disk: bool) -> Result<()> {
         let (client, backend, id) = (&self.shared.client, &self.shared.backend, self.id());
         let info = backend.provider.inspect(id).await.map_err(|it| self.shared.explain(it))?;
         let info = backend.up_to_date(info)?;
         // The machine may offer less than it did when the sandbox was made.
         client.registry.admit(backend, &info.spec)?;
-        if !matches!(info.state, State::Stopped | State::Lost) {
+        if !(from_disk || matches!(info.state, State::Stopped | State::Lost)) {
             return Ok(());
         }
         let spec = info.spec.detached();
@@ -120,7 +125,9 @@ impl Sandbox {
             promise = Some(client.promise(backend.name, id, request).await?);
             self.ask(Request::Renew).await?;
         }
-        unless_failed(backend.provider.start(id).await, &mut promise).await?;
+        let revival =
+            if from_disk { backend.provider.resume(id) } else { backend.provider.start(id) };
+        unless_failed(revival.await, &mut promise).await?;
         let care = match promise {
             Some(promise) => promise.keep().await,
             None => Ok(Care::default()),
@@ -128,7 +135,11 @@ impl Sandbox {
         let care = turn.check().and(care);
         // Without its ward it would have no deadline.
         if care.is_err() {
-            let _ = backend.provider.stop(id).await;
+            let _ = if from_disk {
+                self.pause_to_disk().await
+            } else {
+                backend.provider.stop(id).await
+            };
         }
         care?.notices(id).for_each(|notice| client.tell(&notice));
         Ok(())
@@ -137,6 +148,9 @@ impl Sandbox {
     /// Lets it run again after a pause. If its time to live is over, it gets a new one.
     pub async fn resume(&self) -> Result<()> {
         self.shared.require([Feature::Pause])?;
+        if self.is_on_disk() {
+            return self.revive(true).await;
+        }
         if self.shared.outpost().is_ok() {
             let info = self.inspect().await?;
             if info.state == State::Paused && self.is_cared_for(&info.spec) {

@@ -21,6 +21,7 @@ mod hints;
 mod images;
 mod keeper;
 mod launch;
+mod memory;
 mod names;
 mod notes;
 mod notice;
@@ -57,6 +58,8 @@ pub use notice::Notice;
 pub use output::{Collector, Output};
 pub use pinfold_image::{Mirror, Progress, RegistryHost, Source};
 pub use pinfold_net::{Access, Action, Decision, Opening};
+#[cfg(target_os = "linux")]
+pub use pinfold_vm::KernelSource;
 pub use pool::Pool;
 pub use process::{Process, ProcessHandle};
 pub use prune::{Prune, Pruned};
@@ -69,6 +72,7 @@ pub use ward::request::{Amendment, Care};
 pub mod provider {
     pub use pinfold_core::{
         Activity, Attachment, Capture, Connection, Contents, Control, Created, DiffEvent, Import,
-        LayerCache, Lease, Outpost, Part, Provider, Still, Volumes, async_trait, inside,
+        LayerCache, Lease, Memories, Outpost, Part, Provider, Purpose, SavedMemory, Still, Volumes,
+        async_trait, inside,
     };
 }

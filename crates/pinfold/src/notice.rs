@@ -21,6 +21,8 @@ pub enum Notice {
     NoKeeper(Error),
     /// A sandbox that this process owns has timed out, for this reason.
     TimedOut(SandboxId, String),
+    /// A snapshot is saved or started without processes that it could have had, for this reason.
+    FilesOnly(String),
 }
 
 impl fmt::Display for Notice {
@@ -38,6 +40,7 @@ impl fmt::Display for Notice {
             Self::NotRestored(id, error) => write!(f, "`{id}` is not wholly restored: {error:#}"),
             Self::NoKeeper(error) => write!(f, "networks and deadlines are down: {error:#}"),
             Self::TimedOut(id, reason) => write!(f, "`{id}` timed out: {reason}"),
+            Self::FilesOnly(reason) => write!(f, "files only, without the processes: {reason}"),
         }
     }
 }

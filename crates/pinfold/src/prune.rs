@@ -183,6 +183,11 @@ impl Client {
         }
         if !what.dry_run {
             crate::build::staging::clear(self.home());
+            for backend in self.backends() {
+                if let Some(memories) = backend?.provider.memories() {
+                    memories.sweep(true).await?;
+                }
+            }
         }
         for notes in [self.notes(), self.forks()].iter().filter(|_| !what.dry_run) {
             for id in notes.ids().iter().filter(|id| !living.contains(id)) {
@@ -229,6 +234,9 @@ impl Client {
         for backend in backends.iter().filter(|_| !goal.dry_run) {
             if let Some(cache) = backend.provider.layer_cache() {
                 cache.discard(&copies).await?;
+            }
+            if let Some(memories) = backend.provider.memories() {
+                memories.sweep(false).await?;
             }
         }
         Ok(pruned)

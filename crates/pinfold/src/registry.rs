@@ -40,7 +40,25 @@ pub(crate) fn built_in() -> Vec<Registration> {
         Registration::new(pinfold_native::NAME, &["local"], |home| {
             pinfold_native::Native::new(home)
         }),
+        #[cfg(target_os = "linux")]
+        Registration::new(pinfold_gvisor::NAME, &["runsc"], pinfold_gvisor::open),
+        #[cfg(target_os = "linux")]
+        Registration::new(pinfold_vm::NAME, &["selfhost"], pinfold_vm::open),
     ]
+}
+
+#[cfg(target_os = "linux")]
+impl crate::Client {
+    /// Prepares the kernel that the `vm` provider's new machines boot, and returns its release.
+    /// `progress` is told of each step.
+    pub async fn set_up_vm(
+        &self,
+        source: pinfold_vm::KernelSource,
+        progress: impl Fn(&str) + Send + 'static,
+    ) -> Result<String> {
+        let home = self.home().join(pinfold_vm::NAME);
+        crate::bridge::blocking(move || pinfold_vm::set_up(&home, &source, &progress)).await
+    }
 }
 
 pub(crate) struct Registry {

@@ -3,16 +3,19 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pinfold_core::{Feature, MountMode, Part, Result, Root, Spec, Still};
+use futures_util::future::join;
+use pinfold_core::{
+    Feature, MountMode, Part, Purpose, Result, Root, SandboxInfo, Spec, State, Still,
+};
 use pinfold_image::oci::{self, Config};
 use pinfold_image::{Blob, Draft, Image, MAX_LAYERS, Source};
 
 use crate::bridge::{blocking, consume};
 use crate::names::new_name;
-use crate::{ImageInfo, Sandbox};
+use crate::{ImageInfo, Notice, Sandbox, memory};
 
 /// What an image's history says of a snapshot's layer.
-const CREATED_BY: &str = "pinfold snapshot";
+pub(crate) const CREATED_BY: &str = "pinfold snapshot";
 /// How many snapshots pile up before they are merged into one layer.
 const MAX_CHAIN: usize = 16;
 /// Where any image is halved, which leaves room below the limits of other tools too.
@@ -27,10 +30,20 @@ pub(crate) struct Changes {
     absorbed: usize,
 }
 
+/// A sandbox at one moment.
+pub(crate) struct Captured {
+    /// Its files, with no name.
+    pub(crate) image: Arc<Image>,
+    /// Whether its provider keeps its memory with that.
+    pub(crate) has_memory: bool,
+    /// For a fork without memory: its changes to each `cow` mount.
+    pub(crate) cows: Vec<(PathBuf, Blob)>,
+}
+
 fn layers_to_absorb(base: &Image) -> usize {
     let steps = base.config.history.iter().rev().filter(|step| !step.empty_layer);
     match (
-        steps.take_while(|step| step.created_by == CREATED_BY).count(),
+        steps.take_while(|step| step.created_by.starts_with(CREATED_BY)).count(),
         base.manifest.layers.len(),
     ) {
         (_, layers @ DEEP..) => layers / 2,
@@ -41,28 +54,50 @@ fn layers_to_absorb(base: &Image) -> usize {
 
 impl Sandbox {
     /// Saves its files as the image `name`, and returns once that is safe on disk. Its variables,
-    /// user and working directory are saved too; its mounts, volumes and processes are not.
+    /// user and working directory are saved too; its mounts and volumes are not. With
+    /// [`Feature::MemorySnapshot`] its processes are, unless it has mounts or volumes.
     ///
     /// It may be in any state. A running one is frozen while its changes are read. A snapshot that
     /// had the name stays, under its id.
     pub async fn snapshot(&self, name: &str) -> Result<ImageInfo> {
+        self.save(name, self.capabilities().meets(Feature::MemorySnapshot)).await
+    }
+
+    /// Like [`Sandbox::snapshot`], and never with its processes.
+    pub async fn snapshot_files(&self, name: &str) -> Result<ImageInfo> {
+        self.save(name, false).await
+    }
+
+    async fn save(&self, name: &str, mut with_memory: bool) -> Result<ImageInfo> {
         let name = new_name(name)?;
         self.shared.require([Feature::Snapshot])?;
-        let (image, _) = self.capture(&self.inspect().await?.spec, false).await?;
+        let SandboxInfo { spec, state, .. } = self.inspect().await?;
+        if with_memory && !(spec.mounts.is_empty() && spec.volumes.is_empty()) {
+            with_memory = false;
+            if matches!(state, State::Running | State::Paused) {
+                let reason = "they may be using mounts or volumes, which are no part of a snapshot";
+                self.shared.client.tell(&Notice::FilesOnly(reason.into()));
+            }
+        }
+        let Captured { image, .. } = self.capture(&spec, Purpose::Snapshot, with_memory).await?;
         // Not unpacked until something starts from it: many snapshots are only kept in case.
         self.shared.client.images().adopt(image, Some(name), Source::Snapshot).await
     }
 
-    /// Its files as an image with no name and, if asked, its changes to each `cow` mount.
     pub(crate) async fn capture(
         &self,
         spec: &Spec,
-        with_cows: bool,
-    ) -> Result<(Arc<Image>, Vec<(PathBuf, Blob)>)> {
+        purpose: Purpose,
+        with_memory: bool,
+    ) -> Result<Captured> {
         let base = spec.origin.image.as_ref().map(|id| self.shared.client.store.image(id));
         let base = base.transpose()?.map(Arc::new);
         let still = self.shared.backend.provider.hold_still(self.id()).await?;
-        let changes = self.read_changes(&*still, base.as_deref()).await?;
+        let memory = async { if with_memory { still.memory(purpose).await } else { Ok(None) } };
+        let (changes, memory) = join(self.read_changes(&*still, base.as_deref()), memory).await;
+        let (changes, memory) = (changes?, memory?);
+        let (has_memory, with_cows) =
+            (memory.is_some(), purpose == Purpose::Fork && memory.is_none());
         let mut drafts = Vec::new();
         for mount in spec.mounts.iter().filter(|it| with_cows && it.mode == MountMode::CopyOnWrite)
         {
@@ -79,9 +114,19 @@ impl Sandbox {
         spec.env.iter().for_each(|(key, value)| settings.set_variable(key, value));
         spec.user.iter().for_each(|user| settings.user.clone_from(user));
         spec.workdir.iter().for_each(|dir| settings.working_dir = dir.display().to_string());
-        let image = self.layer_on(base, changes, config, CREATED_BY.into()).await?;
+        let created_by =
+            if has_memory { memory::created_by(self.provider()) } else { CREATED_BY.into() };
+        let image = self.layer_on(base, changes, config, created_by).await?;
         let commit = |(guest, draft): (_, Draft)| Ok((guest, draft.commit()?));
-        Ok((image, blocking(move || drafts.into_iter().map(commit).collect()).await?))
+        blocking(move || {
+            memory.map_or(Ok(()), |memory| memory.keep(image.id()))?;
+            Ok(Captured {
+                image,
+                has_memory,
+                cows: drafts.into_iter().map(commit).collect::<Result<_>>()?,
+            })
+        })
+        .await
     }
 
     /// Reads its changes to `base`, the image that it was made from.

@@ -2,11 +2,12 @@
 //!
 //! Each side opens with a [`Hello`], then sends frames. A frame belongs to a stream, which the host
 //! opens with a [`Request`] and the guest ends with a final [`Reply`]. Each direction of each
-//! stream has its own window, so a slow reader delays nothing but itself. This crate does no I/O
-//! of its own.
+//! stream has its own window, so a slow reader delays nothing but itself.
 
 mod frame;
 mod message;
+#[cfg(unix)]
+pub mod passing;
 pub mod record;
 
 pub use frame::{Header, Hello, Kind, MAX_DATA, MAX_PAYLOAD, VERSION, WINDOW, cost};

@@ -65,27 +65,35 @@ fn culprit(settings: &Path, program: &Path, is_root: bool) -> Option<String> {
     })
 }
 
-fn verdict(name: &str, tried: Result<String>, on_failure: Verdict) -> Check {
-    let (verdict, detail, fix) = match tried {
-        Ok(detail) => (Verdict::Ok, detail, None),
-        Err(error) => (on_failure, format!("{error:#}"), error.hint().map(String::from)),
-    };
-    Check { name: name.into(), verdict, detail, fix }
+pub(crate) async fn check(native: &Native) -> Vec<Check> {
+    let isolated = r#"grep -q '^Seccomp:.2' /proc/self/status && [ "$(grep -c : /proc/net/dev)" -ge 1 ] && [ ! -e /proc/1/root/ ]"#;
+    let mut checks = vec![native.probe("sandbox", Spec::new(), isolated, Verdict::Failed).await];
+    if checks[0].verdict != Verdict::Failed {
+        checks.extend(native.probe_features(&Spec::new()).await);
+    }
+    checks
 }
 
-pub(crate) async fn check(native: &Native) -> Vec<Check> {
-    let began = Instant::now();
-    let isolated = r#"grep -q '^Seccomp:.2' /proc/self/status && [ "$(grep -c : /proc/net/dev)" -ge 1 ] && [ ! -e /proc/1/root/ ]"#;
-    let first = expect(native, Spec::new(), isolated, Outcome::success).await;
-    let first = first
-        .map(|()| format!("started, ran and removed one in {} ms", began.elapsed().as_millis()));
-    let mut checks = vec![verdict("sandbox", first, Verdict::Failed)];
-    if checks[0].verdict == Verdict::Failed {
-        return checks;
+impl Native {
+    /// Runs a script that must succeed in a new sandbox, and says how long all of that took.
+    pub async fn probe(&self, name: &str, spec: Spec, script: &str, on_failure: Verdict) -> Check {
+        let began = Instant::now();
+        let ran = expect(self, spec, script, Outcome::success).await;
+        let took =
+            |()| format!("started, ran and removed one in {} ms", began.elapsed().as_millis());
+        Check::of(name, ran.map(took), on_failure)
     }
 
+    /// Tries the limits, the mounts and the network, on sandboxes like `base`.
+    pub async fn probe_features(&self, base: &Spec) -> Vec<Check> {
+        features(self, base).await
+    }
+}
+
+async fn features(native: &Native, base: &Spec) -> Vec<Check> {
+    let mut checks = Vec::new();
     let defaults = native
-        .record(&SandboxId::random(), Spec::new())
+        .record(&SandboxId::random(), base.clone())
         .map(|record| record.limits)
         .unwrap_or_default();
     let soft = |what: String| format!("the default of {what} is soft, and a named one is refused");
@@ -98,7 +106,7 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
     let probes: [(_, _, _, Passes, _, &str); 5] = [
         (
             Feature::MemoryLimit,
-            Spec::new().memory(16 * MIB),
+            base.clone().memory(16 * MIB),
             "head -c 64M /dev/zero | tail",
             out_of_memory,
             "hard: a process that passed 16 MiB was killed",
@@ -106,7 +114,7 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
         ),
         (
             Feature::PidsLimit,
-            Spec::new().pids(3),
+            base.clone().pids(3),
             "! (sleep 1 & sleep 1 & sleep 1 & sleep 1 &)",
             Outcome::success,
             "hard: a fork past the limit failed",
@@ -114,15 +122,16 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
         ),
         (
             Feature::CpuLimit,
-            Spec::new().cpus(0.5),
-            "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us | grep -q ^50000",
+            base.clone().cpus(0.5),
+            // gVisor does not show the host's.
+            "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us | grep -q ^50000 || dmesg | grep -q gVisor",
             Outcome::success,
             "hard: the kernel took a quota",
             "sandboxes run at low priority, and `--cpus` is refused",
         ),
         (
             Feature::DiskLimit,
-            Spec::new().disk(16 * MIB),
+            base.clone().disk(16 * MIB),
             "! head -c 32M /dev/zero >/tmp/f",
             Outcome::success,
             "hard: a write past 16 MiB failed",
@@ -130,7 +139,7 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
         ),
         (
             Feature::ManyUsers,
-            Spec::new(),
+            base.clone(),
             "touch /tmp/f && chown 1234:1234 /tmp/f",
             Outcome::success,
             "a file was given to a second user",
@@ -144,10 +153,10 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
             }
             None => expect(native, spec, script, passes).await.map(|()| seen.into()),
         };
-        checks.push(verdict(feature.name(), tried, Verdict::Degraded));
+        checks.push(Check::of(feature.name(), tried, Verdict::Degraded));
     }
-    checks.push(verdict("mounts", mounts(native).await, Verdict::Degraded));
-    checks.push(verdict("network", network(native).await, Verdict::Degraded));
+    checks.push(Check::of("mounts", mounts(native, base).await, Verdict::Degraded));
+    checks.push(Check::of("network", network(native, base).await, Verdict::Degraded));
     let logout = native.host.cgroups.as_ref().ok().and_then(Hierarchy::logout_shortfall);
     checks.extend(logout.map(|Shortfall { reason, fix }| Check {
         name: Feature::Detach.name().into(),
@@ -158,12 +167,12 @@ pub(crate) async fn check(native: &Native) -> Vec<Check> {
     checks
 }
 
-async fn mounts(native: &Native) -> Result<String> {
+async fn mounts(native: &Native, base: &Spec) -> Result<String> {
     use pinfold_core::Context;
     let scratch = tempfile::tempdir().context("cannot make a directory to mount")?;
     let spec = MountMode::ALL
         .iter()
-        .fold(Spec::new(), |spec, mode| spec.mount(scratch.path(), format!("/{mode}"), *mode));
+        .fold(base.clone(), |spec, mode| spec.mount(scratch.path(), format!("/{mode}"), *mode));
     expect(
         native,
         spec,
@@ -175,9 +184,9 @@ async fn mounts(native: &Native) -> Result<String> {
 }
 
 /// Nothing is sent, and nothing listens behind these rules.
-async fn network(native: &Native) -> Result<String> {
+async fn network(native: &Native, base: &Spec) -> Result<String> {
     let id = SandboxId::random();
-    let _sandbox = native.create(&id, &Spec::new()).await?;
+    let _sandbox = native.create(&id, base).await?;
     let captured = native.capture(&id).await.map(drop);
     native.destroy(&id).await?;
     captured.map(|()| "the kernel took the rules that lead to the gateway".into())

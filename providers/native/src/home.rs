@@ -8,12 +8,15 @@ use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, Error, ErrorKind, Result, SandboxId, Spec};
 use pinfold_image::Store;
-use pinfold_native_plan::layout::{CACHE, NAMES, RECORD, SANDBOXES, SOCKET, STOPPED};
+use pinfold_native_plan::layout::{CACHE, NAMES, RECORD, SANDBOXES, STOPPED};
 use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 use tokio::net::UnixStream;
 
 use crate::process::Process;
 use crate::record::Record;
+
+/// In a sandbox's directory: its own saved memory.
+pub(crate) const MEMORY: &str = "memory";
 
 pub(crate) struct Home {
     path: PathBuf,
@@ -27,6 +30,8 @@ pub(crate) struct Entry {
     /// The launcher that is running or removing it.
     pub(crate) holder: Option<Process>,
     pub(crate) stopped: bool,
+    /// Whether it is paused to disk.
+    pub(crate) asleep: bool,
 }
 
 impl Entry {
@@ -94,6 +99,11 @@ impl Home {
         Ok(entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
     }
 
+    /// The name of the provider that runs a sandbox.
+    pub(crate) fn provider_of(&self, id: &SandboxId) -> String {
+        Record::provider(&fs::read(self.dir(id).join(RECORD)).unwrap_or_default())
+    }
+
     pub(crate) fn resolve(&self, reference: &SandboxId) -> Option<SandboxId> {
         let by_id = self.has(reference).then(|| reference.clone());
         by_id.or_else(|| self.named(reference.as_str()).filter(|id| self.has(id)))
@@ -120,7 +130,8 @@ impl Home {
     pub(crate) fn entry(&self, id: &SandboxId) -> Result<Option<Entry>> {
         let dir = self.dir(id);
         let read = || -> io::Result<Option<Entry>> {
-            let mut entry = Entry { encoded: Vec::new(), holder: None, stopped: false };
+            let mut entry =
+                Entry { encoded: Vec::new(), holder: None, stopped: false, asleep: false };
             let mut record = match File::open(dir.join(RECORD)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
                     return Ok(dir.exists().then_some(entry));
@@ -130,6 +141,7 @@ impl Home {
             entry.holder = holder(&record)?;
             record.read_to_end(&mut entry.encoded)?;
             entry.stopped = dir.join(STOPPED).exists();
+            entry.asleep = entry.holder.is_none() && dir.join(MEMORY).exists();
             Ok(Some(entry))
         };
         read().with_context(|| format!("cannot read the record of `{id}`"))
@@ -155,10 +167,10 @@ impl Home {
         Ok(specs)
     }
 
-    pub(crate) async fn connect(&self, id: &SandboxId) -> io::Result<UnixStream> {
+    pub(crate) async fn connect(&self, id: &SandboxId, socket: &str) -> io::Result<UnixStream> {
         // A socket's path is limited to 107 bytes, whatever the length of ours.
         let dir = File::open(self.dir(id))?;
-        UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd())).await
+        UnixStream::connect(format!("/proc/self/fd/{}/{socket}", dir.as_raw_fd())).await
     }
 }
 

@@ -12,9 +12,9 @@ use crate::cgroups::{Hierarchy, Scope};
 use crate::subids;
 
 /// The option for the free space to leave on the host's disk.
-pub(crate) const DISK_RESERVE: &str = "disk-reserve";
+pub const DISK_RESERVE: &str = "disk-reserve";
 /// The option for the memory that the host must have available before a sandbox starts.
-pub(crate) const MEMORY_RESERVE: &str = "memory-reserve";
+pub const MEMORY_RESERVE: &str = "memory-reserve";
 
 /// The kernel gives the first user namespace this fixed inode.
 const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
@@ -99,6 +99,7 @@ impl Host {
             Feature::Secret,
             Feature::Port,
             Feature::Timeout,
+            Feature::SharedLocks,
         ];
         let mut capabilities = Capabilities::new(Isolation::Container, always);
         capabilities.options = &[DISK_RESERVE, MEMORY_RESERVE];

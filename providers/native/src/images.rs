@@ -74,6 +74,7 @@ fn resolve(user: &str, image: &Image, layers: &[Unpacked]) -> Result<Pair> {
     pinfold_native_plan::mappable(&Account::resolve(Some(user), open)?)
 }
 
+/// Providers with an engine use the same copies, which only this one counts and removes.
 #[async_trait]
 impl LayerCache for Native {
     async fn unpack(&self, image: &Digest) -> Result<()> {
@@ -81,15 +82,20 @@ impl LayerCache for Native {
     }
 
     fn images_in_use(&self) -> Result<Vec<Digest>> {
-        Ok(self.home.specs()?.into_iter().filter_map(|(_, spec)| spec.origin.image).collect())
+        let specs = if self.engine.is_some() { Vec::new() } else { self.home.specs()? };
+        Ok(specs.into_iter().filter_map(|(_, spec)| spec.origin.image).collect())
     }
 
     fn unpacked(&self) -> Result<Vec<(Digest, u64)>> {
-        self.office().sizes_of_copies()
+        if self.engine.is_some() { Ok(Vec::new()) } else { self.office().sizes_of_copies() }
     }
 
     async fn discard(&self, layers: &[Digest]) -> Result<()> {
         let (office, layers) = (self.office(), layers.to_vec());
-        blocking(move || office.discard_copies(layers)).await
+        if self.engine.is_some() {
+            Ok(())
+        } else {
+            blocking(move || office.discard_copies(layers)).await
+        }
     }
 }

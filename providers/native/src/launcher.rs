@@ -21,7 +21,10 @@ use tokio::runtime::Handle;
 use crate::cgroups::Scope;
 use crate::process::Process;
 
-const LAUNCHER: &[u8] = include_bytes!(env!("PINFOLD_LAUNCHER"));
+/// The embedded program, which is a machine's first process too.
+pub static LAUNCHER: &[u8] = include_bytes!(env!("PINFOLD_LAUNCHER"));
+/// Differs for any other [`LAUNCHER`].
+pub const LAUNCHER_DIGEST: &str = env!("PINFOLD_LAUNCHER_DIGEST");
 
 /// Another version of pinfold may be using its own launcher. One that is removed is put back.
 const STALE_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);

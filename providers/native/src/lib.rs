@@ -6,47 +6,58 @@
 mod cgroups;
 mod clerk;
 mod diagnose;
+mod dialer;
+mod engine;
 mod home;
 mod host;
 mod images;
 mod launcher;
 mod layers;
 mod lifecycle;
+mod memory;
 mod network;
 mod outpost;
 mod plan;
+mod porter;
 mod process;
 mod record;
 mod room;
 mod scratch;
 mod still;
 mod subids;
+mod tie;
 mod volumes;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use pinfold_core::{
-    Capabilities, Check, Connection, Created, LayerCache, Outpost, Provider, Result, SandboxId,
-    SandboxInfo, Spec, Stats, Still, Volumes, async_trait,
+    Capabilities, Check, Connection, Created, Feature, LayerCache, Memories, Outpost, Provider,
+    Result, SandboxId, SandboxInfo, Spec, Stats, Still, Volumes, async_trait,
 };
 use pinfold_image::Store;
+pub use pinfold_native_plan::{Machine, Monitor};
 
 use crate::clerk::Office;
+pub use crate::engine::{Engine, Facts, Outfit, Request};
 use crate::home::Home;
 use crate::host::Host;
+pub use crate::host::{DISK_RESERVE, MEMORY_RESERVE};
 use crate::launcher::Idle;
+pub use crate::launcher::{LAUNCHER, LAUNCHER_DIGEST};
 
 /// The name that this provider goes by.
 pub const NAME: &str = "native";
 
-/// The native provider.
+/// The native provider, or with an [`Engine`] one that is built on it.
+#[derive(Clone)]
 pub struct Native {
     home: Arc<Home>,
     store: Store,
-    host: Host,
+    host: Arc<Host>,
     capabilities: Capabilities,
-    idle: Mutex<Option<Idle>>,
+    engine: Option<Arc<dyn Engine>>,
+    idle: Arc<Mutex<Option<Idle>>>,
 }
 
 impl Native {
@@ -58,9 +69,28 @@ impl Native {
             store: Store::new(home.store()),
             home: Arc::new(home),
             capabilities: host.capabilities(),
-            host,
-            idle: Mutex::default(),
+            host: Arc::new(host),
+            engine: None,
+            idle: Arc::default(),
         })
+    }
+
+    /// A provider whose sandboxes `engine` runs. They are kept in the native provider's home,
+    /// which lies beside `own_home`.
+    pub fn with_engine(own_home: &Path, engine: impl Engine) -> Result<Self> {
+        let mut this = Self::new(own_home.with_file_name(NAME))?;
+        this.capabilities.offer(Feature::MemorySnapshot, None);
+        engine.adapt(&mut this.capabilities);
+        Ok(Self { engine: Some(Arc::new(engine)), ..this })
+    }
+
+    fn name(&self) -> &'static str {
+        self.engine.as_ref().map_or(NAME, |engine| engine.name())
+    }
+
+    /// The sandboxes in the home that are this provider's.
+    fn own_ids(&self) -> Result<impl Iterator<Item = SandboxId> + Send> {
+        Ok(self.home.ids()?.filter(|id| self.home.provider_of(id) == self.name()))
     }
 
     fn office(&self) -> Office {
@@ -75,7 +105,10 @@ impl Provider for Native {
     }
 
     async fn check(&self) -> Vec<Check> {
-        diagnose::check(self).await
+        match &self.engine {
+            Some(engine) => engine.check(self).await,
+            None => diagnose::check(self).await,
+        }
     }
 
     fn prepare(&self) {
@@ -93,7 +126,7 @@ impl Provider for Native {
     async fn active(&self) -> Result<Vec<SandboxId>> {
         let is_held =
             |id: &SandboxId| matches!(self.home.entry(id), Ok(Some(it)) if it.holder.is_some());
-        Ok(self.home.ids()?.filter(is_held).collect())
+        Ok(self.own_ids()?.filter(is_held).collect())
     }
 
     async fn create(&self, id: &SandboxId, spec: &Spec) -> Result<Created> {
@@ -101,7 +134,7 @@ impl Provider for Native {
     }
 
     async fn resolve(&self, reference: &SandboxId) -> Result<Option<SandboxId>> {
-        Ok(self.home.resolve(reference))
+        Ok(self.home.resolve(reference).filter(|id| self.home.provider_of(id) == self.name()))
     }
 
     async fn connect(&self, id: &SandboxId) -> Result<Arc<dyn Connection>> {
@@ -114,7 +147,7 @@ impl Provider for Native {
 
     async fn list(&self) -> Result<Vec<SandboxInfo>> {
         let mut sandboxes = Vec::new();
-        for id in self.home.ids()? {
+        for id in self.own_ids()? {
             sandboxes.extend(self.describe(&id).await?);
         }
         Ok(sandboxes)
@@ -129,11 +162,17 @@ impl Provider for Native {
     }
 
     async fn pause(&self, id: &SandboxId) -> Result<()> {
-        self.link(id).await?.pause().await
+        match self.memories().is_some_and(|it| it.is_on_disk(id)) {
+            true => Ok(()),
+            false => self.link(id).await?.pause().await,
+        }
     }
 
     async fn resume(&self, id: &SandboxId) -> Result<()> {
-        self.link(id).await?.resume().await
+        match self.engine {
+            Some(_) => self.wake(id).await,
+            None => self.link(id).await?.resume().await,
+        }
     }
 
     async fn stop(&self, id: &SandboxId) -> Result<()> {
@@ -150,6 +189,10 @@ impl Provider for Native {
 
     fn layer_cache(&self) -> Option<&dyn LayerCache> {
         Some(self)
+    }
+
+    fn memories(&self) -> Option<&dyn Memories> {
+        self.engine.as_ref().map(|_| self as _)
     }
 
     fn outpost(&self) -> Option<&dyn Outpost> {

@@ -1,27 +1,30 @@
 //! Creating, finding and ending sandboxes, and repairing what a kill left half done.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pinfold_core::{
-    Created, Error, ErrorKind, Isolation, Lease, Lifetime, Remains, Result, SandboxId, SandboxInfo,
-    Spec, State, async_trait,
+    Created, Error, ErrorKind, Lease, Lifetime, Result, SandboxId, SandboxInfo, Spec, State,
 };
-use pinfold_link::{Dial, Link, Transport};
-use pinfold_native_plan::{Keep, Order, Report};
+use pinfold_link::Link;
+use pinfold_native_plan::layout::SOCKET;
+use pinfold_native_plan::{Keep, Order, Plan, Report};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::home::{Entry, Home, missing};
-use crate::launcher::{Launch, Warden};
+use crate::dialer::transport;
+use crate::home::{Entry, missing};
+use crate::launcher::Launch;
 use crate::record::Record;
-use crate::{NAME, Native, diagnose};
+use crate::tie::Tie;
+use crate::{Native, diagnose};
 
 /// How long a launcher or guest may take to respond before it counts as stalled.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a machine may take to write out what it holds.
+const FLUSHING: Duration = Duration::from_secs(60);
 /// How often to try again when another process is working on the same sandbox.
 const ATTEMPTS: usize = 8;
 /// How many other sandboxes a create looks over for debris, which keeps its cost constant.
@@ -29,8 +32,8 @@ const SPOT_CHECKS: usize = 4;
 
 impl Native {
     pub(crate) async fn create_or_join(&self, id: &SandboxId, spec: &Spec) -> Result<Created> {
-        let record = self.record(id, self.settle(spec)?)?;
-        let name = record.spec.name.as_deref().unwrap_or_default();
+        let mut record = self.record(id, self.settle(spec)?)?;
+        let name = spec.name.as_deref().unwrap_or_default();
         let name_taken = || {
             Error::new(ErrorKind::Conflict, format!("there is already a sandbox named `{name}`"))
                 .with_hint(format!("choose another name, or remove it with `pinfold rm {name}`"))
@@ -39,7 +42,7 @@ impl Native {
             return Err(name_taken());
         }
         for _ in 0..ATTEMPTS {
-            match self.launch(id, &record, false).await? {
+            match self.launch(id, &mut record, false).await? {
                 Ok(created) => return Ok(created),
                 Err(Report::NameTaken) => match self.home.named(name) {
                     Some(holder) if self.describe(&holder).await?.is_some() => {
@@ -48,7 +51,9 @@ impl Native {
                     _ => self.home.free_name(name)?,
                 },
                 Err(_) => match self.describe(id).await? {
-                    Some(existing) if existing.spec == record.spec => {
+                    Some(existing)
+                        if existing.spec == record.spec && existing.provider == self.name() =>
+                    {
                         return Ok(Created {
                             connection: Arc::new(self.link(id).await?),
                             lease: None,
@@ -70,41 +75,66 @@ impl Native {
     async fn launch(
         &self,
         id: &SandboxId,
-        record: &Record,
+        record: &mut Record,
         restart: bool,
     ) -> Result<Result<Created, Report>> {
         self.host.check_caller()?;
         // These stay held until the warden has its own hold, and a record that names them.
         let image = self.ready(&record.spec).await?;
         let _volumes = self.hold_volumes(&record.spec).await?;
-        let plan = self.plan(id, record, image.as_ref(), restart)?;
+        let launched = match &self.engine {
+            Some(engine) => {
+                Box::pin(self.enclose(&**engine, id, record, image.as_ref(), restart)).await
+            }
+            None => {
+                let plan = self.plan(id, record, image.as_ref(), restart)?;
+                self.begin(id, plan, record.spec.lifetime == Lifetime::Detached).await
+            }
+        };
+        let launch = match launched? {
+            Ok(launch) => launch,
+            Err(taken) => return Ok(Err(taken)),
+        };
+        if record.has_cow() && !restart {
+            let_file_clock_pass(record.created_ms).await;
+        }
+        let dialer = self.dialer(id);
+        let link = Link::over(transport(launch.stream), dialer.clone()).await?;
+        let lease = (record.spec.lifetime == Lifetime::Tied).then(|| {
+            let (link, warden, keep) = (link.clone(), launch.warden, record.keep());
+            let is_enclosed = self.engine.is_some();
+            let must_flush = keep != Keep::Nothing || record.shares_writes();
+            Box::new(Tie { link, warden, keep, dialer, is_enclosed, must_flush }) as Box<dyn Lease>
+        });
+        Ok(Ok(Created { connection: Arc::new(link), lease }))
+    }
+
+    /// Carries a plan out, as far as the launcher's report.
+    pub(crate) async fn begin(
+        &self,
+        id: &SandboxId,
+        plan: Plan,
+        is_detached: bool,
+    ) -> Result<Result<Launch, Report>> {
         let idle = self.idle.lock().ok().and_then(|mut idle| idle.take());
-        let mut launch = Launch::begin(
-            &self.home.launcher(),
-            self.host.scope(),
-            idle,
-            &Order::Launch(Box::new(plan)),
-        )
-        .await?;
-        if record.spec.lifetime == Lifetime::Detached {
+        let order = Order::Launch(Box::new(plan));
+        let mut launch =
+            Launch::begin(&self.home.launcher(), self.host.scope(), idle, &order).await?;
+        if is_detached {
             launch.warden.disown();
         }
         self.spot_check(id).await;
         match launch.report().await {
-            Report::Ready => {}
-            Report::Failed(error) => return Err(diagnose::explain(error)),
-            taken => return Ok(Err(taken)),
+            Report::Ready => Ok(Ok(launch)),
+            // What goes wrong with a monitor is none of the settings that we could name.
+            Report::Failed(error)
+                if self.engine.is_some() && !error.to_string().contains("namespace") =>
+            {
+                Err(error)
+            }
+            Report::Failed(error) => Err(diagnose::explain(error)),
+            taken => Ok(Err(taken)),
         }
-        if record.has_cow() && !restart {
-            let_file_clock_pass(record.created_ms).await;
-        }
-        let dialer = Dialer { home: self.home.clone(), id: id.clone() };
-        let link = Link::over(transport(launch.stream), dialer.clone()).await?;
-        let lease = (record.spec.lifetime == Lifetime::Tied).then(|| {
-            let (link, warden, keep) = (link.clone(), launch.warden, record.keep());
-            Box::new(Tie { link, warden, keep, dialer }) as Box<dyn Lease>
-        });
-        Ok(Ok(Created { connection: Arc::new(link), lease }))
     }
 
     /// Repairs a few other sandboxes while a new one starts, so that debris does not wait for `ls`.
@@ -176,6 +206,18 @@ impl Native {
     pub(crate) async fn halt(&self, id: &SandboxId) -> Result<()> {
         // A tied one's warden knows what to keep, and may leave nothing.
         self.describe(id).await?.ok_or_else(|| missing(id))?;
+        if self.engine.is_none() {
+            return self.end(id, Keep::Everything).await;
+        }
+        let _turn = self.turn(id).await?;
+        self.drop_own_memory(id).await?;
+        // A kernel of its own may hold writes that the host has yet to see.
+        if let Some(holder) = self.home.entry(id)?.and_then(|entry| entry.holder) {
+            let shut_down = async { self.link(id).await?.shut_down().await };
+            if matches!(timeout(PATIENCE, shut_down).await, Ok(Ok(()))) {
+                holder.ends_within(FLUSHING).await;
+            }
+        }
         self.end(id, Keep::Everything).await
     }
 
@@ -185,6 +227,9 @@ impl Native {
             let (None, Some(old)) = (&entry.holder, entry.record().transpose()?) else {
                 return Ok(());
             };
+            if Record::provider(&entry.encoded) != self.name() {
+                return Err(missing(id));
+            }
             if !entry.stopped {
                 self.retire(id, &entry, Keep::Everything).await?;
             }
@@ -201,7 +246,7 @@ impl Native {
             }
             let mut record = self.record(id, old.spec.detached())?;
             record.created_ms = old.created_ms;
-            if self.launch(id, &record, true).await?.is_ok() {
+            if self.launch(id, &mut record, true).await?.is_ok() {
                 return Ok(());
             }
         }
@@ -222,7 +267,7 @@ impl Native {
                 }
                 return Ok(Some((entry, None)));
             }
-            match self.home.connect(id).await {
+            match self.home.connect(id, SOCKET).await {
                 Ok(stream) => return Ok(Some((entry, Some(stream)))),
                 // It is being set up or taken down, and either is over in a moment.
                 Err(_) if in_time => sleep(Duration::from_millis(1)).await,
@@ -238,9 +283,8 @@ impl Native {
             let Some(record) = entry.record() else { return Ok(None) };
             let state = match (stream, &entry.holder) {
                 (Some(stream), _) => {
-                    let dialer = Dialer { home: self.home.clone(), id: id.clone() };
                     match timeout(PATIENCE, async {
-                        Link::over(transport(stream), dialer).await?.is_paused().await
+                        Link::over(transport(stream), self.dialer(id)).await?.is_paused().await
                     })
                     .await
                     {
@@ -253,33 +297,27 @@ impl Native {
                     }
                 }
                 (None, Some(_)) => State::Starting,
+                (None, None) if entry.asleep => State::Paused,
                 (None, None) if entry.stopped && record.is_ok() => State::Stopped,
                 (None, None) => State::Lost,
             };
             // A record that we cannot read must not hide the sandbox, or the others.
             let Record { created_ms, spec, limits, .. } = record
                 .unwrap_or_else(|_| Record::new(Spec::new().detached(), Default::default(), None));
-            let (id, name, provider) = (id.clone(), spec.name.clone(), NAME.into());
+            let (id, name, provider) =
+                (id.clone(), spec.name.clone(), Record::provider(&entry.encoded));
             return Ok(Some(SandboxInfo {
                 id,
                 name,
                 provider,
                 state,
-                isolation: Isolation::Container,
+                isolation: spec.isolation(self.capabilities.isolation),
                 created_ms,
                 limits,
                 spec,
             }));
         }
         Err(busy(id))
-    }
-
-    pub(crate) async fn link(&self, id: &SandboxId) -> Result<Link> {
-        Link::connect(Dialer { home: self.home.clone(), id: id.clone() }).await
-    }
-
-    pub(crate) async fn reach(&self, id: &SandboxId) -> Result<UnixStream> {
-        Dialer { home: self.home.clone(), id: id.clone() }.reach().await
     }
 }
 
@@ -293,82 +331,6 @@ async fn let_file_clock_pass(created_ms: u64) {
     }
 }
 
-fn busy(id: &SandboxId) -> Error {
+pub(crate) fn busy(id: &SandboxId) -> Error {
     Error::new(ErrorKind::Conflict, format!("another process keeps `{id}` busy"))
-}
-
-fn transport(stream: UnixStream) -> Transport {
-    let (reader, writer) = stream.into_split();
-    Transport { reader: Box::new(reader), writer: Box::new(writer) }
-}
-
-#[derive(Clone)]
-struct Dialer {
-    home: Arc<Home>,
-    id: SandboxId,
-}
-
-#[async_trait]
-impl Dial for Dialer {
-    async fn dial(&self) -> Result<Transport> {
-        self.reach().await.map(transport)
-    }
-}
-
-impl Dialer {
-    async fn reach(&self) -> Result<UnixStream> {
-        let Self { home, id } = self;
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            let error: io::Error = match home.connect(id).await {
-                Ok(stream) => return Ok(stream),
-                Err(error) => error,
-            };
-            let entry =
-                home.entry(id)?.filter(|entry| entry.holder.is_some() || !entry.encoded.is_empty());
-            let (kind, state) = match entry.ok_or_else(|| missing(id))? {
-                Entry { holder: Some(_), .. } if Instant::now() < deadline => {
-                    sleep(Duration::from_millis(1)).await;
-                    continue;
-                }
-                Entry { holder: Some(_), .. } => {
-                    return Err(Error::new(
-                        ErrorKind::WrongState,
-                        format!("the sandbox `{id}` does not answer"),
-                    )
-                    .with_cause(error));
-                }
-                Entry { stopped: true, .. } => (ErrorKind::WrongState, "is stopped"),
-                Entry { .. } => (ErrorKind::Lost, "was lost"),
-            };
-            let hint = format!("`pinfold start {id}` starts it on the files that it had");
-            return Err(Error::new(kind, format!("the sandbox `{id}` {state}")).with_hint(hint));
-        }
-    }
-}
-
-/// The owner's hold on a tied sandbox.
-struct Tie {
-    link: Link,
-    warden: Warden,
-    keep: Keep,
-    dialer: Dialer,
-}
-
-#[async_trait]
-impl Lease for Tie {
-    async fn release(mut self: Box<Self>) -> Result<Remains> {
-        let killed = matches!(timeout(PATIENCE, self.link.shut_down()).await, Ok(Ok(())));
-        match killed {
-            // The guest is exiting, and the warden will notice.
-            true => self.warden.disown(),
-            false => self.warden.process.signal(Signal::TERM),
-        }
-        if killed && self.keep == Keep::Nothing {
-            return Ok(Remains::Gone);
-        }
-        self.warden.process.ended().await;
-        let kept = self.keep != Keep::Nothing && self.dialer.home.has(&self.dialer.id);
-        Ok(if kept { Remains::Kept } else { Remains::Gone })
-    }
 }

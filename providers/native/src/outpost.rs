@@ -3,10 +3,12 @@
 use std::net::TcpStream;
 use std::path::PathBuf;
 
-use pinfold_core::{Activity, Capture, Outpost, Result, SandboxId, async_trait};
+use pinfold_core::{Activity, Capture, Error, Outpost, Result, SandboxId, async_trait};
+use pinfold_native_plan::Call;
 use pinfold_native_plan::layout::DESK;
 
-use crate::{Native, network};
+use crate::Native;
+use crate::network::{self, Lender};
 
 #[async_trait]
 impl Outpost for Native {
@@ -15,11 +17,26 @@ impl Outpost for Native {
     }
 
     async fn capture(&self, id: &SandboxId) -> Result<Box<dyn Capture>> {
-        Ok(Box::new(network::capture(self.reach(id).await?).await?))
+        if self.engine.is_none() {
+            return Ok(Box::new(
+                network::capture(Lender::greet(self.reach(id).await?).await?).await?,
+            ));
+        }
+        // What is sent inside comes out in the porter's namespace, and is captured there.
+        let captured = network::capture(Lender::Porter(self, id)).await?;
+        self.call(id, &Call::Capture).await?;
+        Ok(Box::new(captured))
     }
 
     async fn dial(&self, id: &SandboxId, port: u16) -> Result<TcpStream> {
-        network::dial(self.reach(id).await?, port).await
+        if port == pinfold_capture::PORT {
+            return Err(Error::invalid(format!("a sandbox's port {port} belongs to its gateway")));
+        }
+        if self.engine.is_none() {
+            return network::dial(Lender::greet(self.reach(id).await?).await?, port).await;
+        }
+        let [stream] = network::exactly(self.call(id, &Call::Dial(port)).await?.0)?;
+        Ok(stream.into())
     }
 
     async fn activity(&self, id: &SandboxId) -> Result<Activity> {

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use pinfold_core::units::GIB;
 use pinfold_core::{
-    Context, Enforcement, Error, Lifetime, Limit, LimitsInForce, Mount, MountMode, Result, Root,
-    SandboxId, Spec,
+    Context, Enforcement, Error, Feature, Lifetime, Limit, LimitsInForce, Mount, MountMode, Result,
+    Root, SandboxId, Spec,
 };
 use pinfold_native_plan::{Base, Disk, HOSTNAME, Plan, Site};
 use pinfold_tree::default_reserve;
@@ -14,8 +14,8 @@ use crate::Native;
 use crate::images::Ready;
 use crate::record::Record;
 
-const MAX_DEFAULT_MEMORY: u64 = 8 * GIB;
-const DEFAULT_PIDS: u32 = 4096;
+pub(crate) const MAX_DEFAULT_MEMORY: u64 = 8 * GIB;
+pub(crate) const DEFAULT_PIDS: u32 = 4096;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -49,18 +49,29 @@ impl Native {
     /// The record of a sandbox that is about to start, with the defaults filled in.
     pub(crate) fn record(&self, id: &SandboxId, spec: Spec) -> Result<Record> {
         let hard = |value| Limit { value, enforcement: Enforcement::Hard };
-        let enforcement =
-            if self.host.cgroups.is_ok() { Enforcement::Hard } else { Enforcement::Soft };
+        let held = |feature| {
+            if self.capabilities.meets(feature) { Enforcement::Hard } else { Enforcement::Soft }
+        };
+        let most = self.engine.as_ref().map_or(u64::MAX, |engine| engine.max_default_memory());
         let system = rustix::system::sysinfo();
         let half_of_memory = system.totalram * u64::from(system.mem_unit) / 2;
         let (reserve, _) = self.disk_reserve_and_free(&spec)?;
         let limits = LimitsInForce {
-            cpus: spec.limits.cpus.map(|value| Limit { value, enforcement }),
+            cpus: spec
+                .limits
+                .cpus
+                .map(|value| Limit { value, enforcement: held(Feature::CpuLimit) }),
             memory: Some(Limit {
-                value: spec.limits.memory.unwrap_or(half_of_memory.min(MAX_DEFAULT_MEMORY)),
-                enforcement,
+                value: spec
+                    .limits
+                    .memory
+                    .unwrap_or(half_of_memory.min(MAX_DEFAULT_MEMORY).min(most)),
+                enforcement: held(Feature::MemoryLimit),
             }),
-            pids: Some(Limit { value: spec.limits.pids.unwrap_or(DEFAULT_PIDS), enforcement }),
+            pids: Some(Limit {
+                value: spec.limits.pids.unwrap_or(DEFAULT_PIDS),
+                enforcement: held(Feature::PidsLimit),
+            }),
             disk: spec.limits.disk.map(hard),
             disk_reserve: Some(Limit { value: reserve, enforcement: Enforcement::Soft }),
         };
@@ -105,6 +116,7 @@ impl Native {
         restart: bool,
     ) -> Result<Plan> {
         let Record { spec, limits, .. } = record;
+        let (memory, pids) = record.memory_and_pids();
         let base = match (&spec.root, image) {
             (_, Some(Ready { image, layers, ids, .. })) => Base::Image {
                 layers: layers.iter().rev().map(|layer| layer.path.clone()).collect(),
@@ -144,8 +156,8 @@ impl Native {
                 .or(workdir),
             base,
             cpus: spec.limits.cpus,
-            memory: limits.memory.map_or(MAX_DEFAULT_MEMORY, |limit| limit.value),
-            pids: limits.pids.map_or(DEFAULT_PIDS, |limit| limit.value),
+            memory,
+            pids,
             disk: spec
                 .limits
                 .disk
@@ -153,6 +165,7 @@ impl Native {
             disk_reserve: limits
                 .disk_reserve
                 .map_or(default_reserve(u64::MAX), |limit| limit.value),
+            enclosure: None,
         })
     }
 }

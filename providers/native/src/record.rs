@@ -5,10 +5,21 @@ use pinfold_core::{Error, ErrorKind, Lifetime, LimitsInForce, MountMode, Result,
 use pinfold_native_plan::{Cgroups, Keep};
 use serde::{Deserialize, Serialize};
 
+use crate::plan::{DEFAULT_PIDS, MAX_DEFAULT_MEMORY};
+
 /// Raise this, and add a migration, for any change that older records would not survive.
 /// Format 2 added images and volumes, and format 3 network rules, secrets and timeouts. An older
 /// reader would take those for absent.
 const FORMAT: u32 = 3;
+/// The format of one that has an engine, which an older reader would start without it.
+const ENGINE_FORMAT: u32 = 4;
+
+/// The engine that runs a sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Engaged {
+    pub(crate) name: String,
+    pub(crate) facts: crate::Facts,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -18,11 +29,34 @@ pub(crate) struct Record {
     pub(crate) spec: Spec,
     pub(crate) limits: LimitsInForce,
     pub(crate) cgroups: Option<Cgroups>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) engine: Option<Engaged>,
 }
 
 impl Record {
     pub(crate) fn new(spec: Spec, limits: LimitsInForce, cgroups: Option<Cgroups>) -> Self {
-        Self { format: FORMAT, created_ms: now_ms(), spec, limits, cgroups }
+        Self { format: FORMAT, created_ms: now_ms(), spec, limits, cgroups, engine: None }
+    }
+
+    pub(crate) fn engage(&mut self, engine: Engaged) {
+        (self.format, self.engine) = (ENGINE_FORMAT, Some(engine));
+    }
+
+    /// The name of the provider that an encoded record belongs to. One that cannot be read is ours.
+    pub(crate) fn provider(bytes: &[u8]) -> String {
+        #[derive(Deserialize)]
+        struct Part {
+            engine: Engaged,
+        }
+        // Looked for first, since every command that names a sandbox comes through here.
+        let is_plain = bytes.starts_with(br#"{"format":3,"#);
+        let part = (!is_plain).then(|| serde_json::from_slice::<Part>(bytes).ok()).flatten();
+        part.map_or_else(|| crate::NAME.into(), |part| part.engine.name)
+    }
+
+    pub(crate) fn memory_and_pids(&self) -> (u64, u32) {
+        let LimitsInForce { memory, pids, .. } = self.limits;
+        (memory.map_or(MAX_DEFAULT_MEMORY, |it| it.value), pids.map_or(DEFAULT_PIDS, |it| it.value))
     }
 
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
@@ -38,7 +72,7 @@ impl Record {
         let damaged =
             |error| Error::new(ErrorKind::Io, "the sandbox's record is damaged").with_cause(error);
         match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.format {
-            1..=FORMAT => serde_json::from_slice(bytes).map_err(damaged),
+            1..=ENGINE_FORMAT => serde_json::from_slice(bytes).map_err(damaged),
             other => Err(Error::new(
                 ErrorKind::Unsupported,
                 format!("the sandbox is stored in format {other}"),
@@ -49,6 +83,12 @@ impl Record {
 
     pub(crate) fn has_cow(&self) -> bool {
         self.spec.mounts.iter().any(|mount| mount.mode == MountMode::CopyOnWrite)
+    }
+
+    /// Whether it can change files that others see.
+    pub(crate) fn shares_writes(&self) -> bool {
+        self.spec.mounts.iter().any(|mount| mount.mode == MountMode::ReadWrite)
+            || self.spec.volumes.iter().any(|volume| !volume.read_only)
     }
 
     /// What outlives its processes.
@@ -116,6 +156,6 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_by_name() {
-        assert!(Record::decode(br#"{"format": 4}"#).unwrap_err().to_string().contains("format 4"));
+        assert!(Record::decode(br#"{"format": 5}"#).unwrap_err().to_string().contains("format 5"));
     }
 }

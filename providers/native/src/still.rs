@@ -1,35 +1,39 @@
 //! Reading a sandbox's files while they keep still.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use futures_util::stream;
+use futures_util::{TryStreamExt, stream};
 use pinfold_core::{
-    ByteStream, Bytes, Contents, DiffEvent, Error, ErrorKind, Part, Result, SandboxId, Still,
-    Stream, async_trait,
+    ByteStream, Bytes, Contents, Context, DiffEvent, Error, ErrorKind, MountMode, Part, Purpose,
+    Result, SandboxId, SavedMemory, Still, Stream, async_trait,
 };
 use pinfold_link::Link;
-use pinfold_native_plan::{Plan, Subject, Tag, Task};
+use pinfold_native_plan::{Plan, Subject, Tag, Task, saved};
 use pinfold_wire::decode;
 use tokio::sync::mpsc;
 
 use crate::Native;
-use crate::clerk::Office;
 use crate::home::missing;
 use crate::images::Ready;
+use crate::record::Record;
 
 /// How many frames may wait for the caller.
 const IN_FLIGHT: usize = 4;
 
 struct Held {
-    office: Office,
+    provider: Native,
+    stored: Record,
+    /// Whether it is paused to disk.
+    asleep: bool,
     plan: Plan,
     warden: Option<i32>,
     /// A start replaces this file, and a removal empties it, before either touches another.
     record: File,
     /// The guest keeps the workload frozen until this closes.
-    _link: Option<Link>,
+    link: Option<Link>,
     _image: Option<Ready>,
 }
 
@@ -53,11 +57,13 @@ impl Native {
             })?;
         }
         Ok(Box::new(Held {
-            office: self.office(),
+            provider: self.clone(),
             plan: self.plan(id, &record, image.as_ref(), true)?,
+            stored: record,
+            asleep: entry.asleep,
             warden: entry.holder.and_then(|holder| holder.pid),
             record: file,
-            _link: link,
+            link,
             _image: image,
         }))
     }
@@ -71,7 +77,7 @@ impl Held {
         read: fn(Tag, Bytes) -> Result<T>,
     ) -> Result<Stream<T>> {
         let subject = Subject { plan: Box::new(self.plan.clone()), warden: self.warden };
-        let mut clerk = self.office.start(task(subject))?;
+        let mut clerk = self.provider.office().start(task(subject))?;
         let (sender, mut receiver) = mpsc::channel(IN_FLIGHT);
         tokio::task::spawn_blocking(move || {
             while let Some(frame) = clerk.next().transpose() {
@@ -117,11 +123,34 @@ impl Still for Held {
         self.ask(|subject| Task::Diff(subject, Path::new("/").join(path), contents), event)
     }
 
+    async fn memory(&self, purpose: Purpose) -> Result<Option<Box<dyn SavedMemory>>> {
+        let (Self { provider, stored, plan, .. }, durable) = (self, purpose == Purpose::Snapshot);
+        let draft = match (&stored.engine, &self.link) {
+            (Some(_), Some(_)) => provider.save(&plan.site.id, stored, durable, true).await?,
+            (Some(_), None) if self.asleep => {
+                provider.copy_own_memory(&plan.site.id, stored, durable)?
+            }
+            _ => return Ok(None),
+        };
+        const FAILURE: &str = "cannot store the changes to a `cow` mount";
+        for (index, mount) in
+            plan.mounts.iter().enumerate().filter(|(_, it)| it.mode == MountMode::CopyOnWrite)
+        {
+            let mut file =
+                File::create_new(draft.path().join(saved::changes(index))).context(FAILURE)?;
+            let mut layer = self.layer(Part::Mount(mount.guest.clone())).await?;
+            while let Some(bytes) = layer.try_next().await? {
+                file.write_all(&bytes).context(FAILURE)?;
+            }
+        }
+        Ok(Some(Box::new(draft)))
+    }
+
     async fn release(self: Box<Self>) -> Result<()> {
         let id = &self.plan.site.id;
         let identity =
             |record: &File| record.metadata().ok().filter(|it| it.len() > 0).map(|it| it.ino());
-        let current = self.office.home.open_record(id).ok().and_then(|record| identity(&record));
+        let current = self.provider.home.open_record(id).ok().and_then(|record| identity(&record));
         match current.is_some() && current == identity(&self.record) {
             true => Ok(()),
             false => Err(Error::new(

@@ -161,7 +161,12 @@ impl Volumes for Native {
 
     async fn list(&self) -> Result<Vec<VolumeInfo>> {
         let office = self.office();
-        blocking(move || office.list_volumes()).await
+        // Providers with an engine have the same ones.
+        if self.engine.is_some() {
+            Ok(Vec::new())
+        } else {
+            blocking(move || office.list_volumes()).await
+        }
     }
 
     async fn remove(&self, name: &VolumeName) -> Result<bool> {

@@ -13,8 +13,8 @@ use pinfold_core::{Error, ErrorKind};
 
 use self::disk::Disks;
 pub use self::disk::GuardedDisk;
-use crate::sys::{self, Allocation};
-use crate::{Workload, procs, sweep};
+use crate::sys::{self, Notification};
+use crate::{Cgroup, Workload, procs, sweep};
 
 const SOONEST: Duration = Duration::from_millis(10);
 const LATEST: Duration = Duration::from_secs(5);
@@ -62,14 +62,14 @@ impl Watchdog {
 
     /// How many processes have been killed for memory, by the kernel or by us.
     pub(crate) fn oom_kills(&self, workload: &Workload) -> u64 {
-        workload.cgroup.as_ref().map_or(self.own_oom_kills, |cgroup| cgroup.oom_kills())
+        workload.cgroup.as_ref().and_then(Cgroup::oom_kills).unwrap_or(self.own_oom_kills)
     }
 
     pub(crate) fn judge_allocation(&mut self) {
         let Some(listener) = self.allocations.as_ref().map(AsFd::as_fd) else { return };
         // Either step fails only if the caller has died meanwhile.
-        if let Ok(allocation) = Allocation::receive(listener) {
-            let refusal = self.disks.judge(allocation.len);
+        if let Ok(allocation) = Notification::receive(listener) {
+            let refusal = self.disks.judge(allocation.arguments[3]);
             let _ = allocation.answer(listener, refusal);
         }
     }
@@ -84,7 +84,7 @@ impl Watchdog {
             return Vec::new();
         }
         let (mut offenders, mut wait) = self.disks.patrol(stores);
-        if workload.cgroup.is_none() {
+        if workload.cgroup.as_ref().is_none_or(|cgroup| cgroup.oom_events.is_none()) {
             let pids = procs::pids();
             let stats: Vec<_> = pids.iter().map(|pid| procs::stat(*pid)).collect();
             let resident = stats.iter().map(|stat| stat.resident_bytes).sum::<u64>();

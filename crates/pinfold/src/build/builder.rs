@@ -63,7 +63,7 @@ impl Builder {
     /// That of a step's sandbox on the image with this id.
     pub(super) fn spec(&self, image: impl ToString) -> Spec {
         let mut spec = Spec::new().provider(self.backend.name).from_snapshot(image.to_string());
-        spec.limits = self.build.limits;
+        (spec.limits, spec.emulate) = (self.build.limits, self.build.emulate);
         spec.user("0").workdir("/")
     }
 

@@ -43,6 +43,7 @@ pub struct Build {
     pull: bool,
     provider: Option<String>,
     limits: Limits,
+    emulate: bool,
     egress: Egress,
     secrets: Vec<Secret>,
     observer: Arc<dyn Fn(BuildEvent<'_>) + Send + Sync>,
@@ -101,6 +102,7 @@ impl Build {
             pull: false,
             provider: None,
             limits: Limits::default(),
+            emulate: false,
             egress: Egress::default(),
             secrets: Vec::new(),
             observer: Arc::new(|_| ()),
@@ -153,6 +155,11 @@ impl Build {
     /// Chooses the provider that runs the steps.
     pub fn provider(self, provider: impl Into<String>) -> Self {
         Self { provider: Some(provider.into()), ..self }
+    }
+
+    /// Sets whether the steps run on emulated CPUs. See [`Spec::emulate`](crate::Spec::emulate).
+    pub fn emulate(self, emulate: bool) -> Self {
+        Self { emulate, ..self }
     }
 
     /// Sets the limits of each step.

@@ -10,16 +10,22 @@
 //!
 //! The two work at the same time, and meet in `handoff`. Started for an errand, it is a **clerk**
 //! instead, which unpacks, reads and removes stored files.
+//!
+//! For a sandbox with a second boundary, init starts the **porter** in place of the guest, and this
+//! same program runs once more behind that boundary, as the **tenant**.
 
 mod clerk;
 mod handoff;
 mod init;
+mod porter;
 mod seccomp;
 mod sys;
+mod tenant;
 mod warden;
 
 use std::os::unix::net::UnixStream;
 
+use pinfold_capture::Kernel;
 use pinfold_guest::sys::close_all_but;
 
 /// The name under which the launcher starts again as init.
@@ -27,9 +33,15 @@ const INIT_NAME: &std::ffi::CStr = c"pinfold-guest";
 
 /// Runs the launcher, whose standard input is a socket to whoever started it.
 pub fn main() -> i32 {
-    let is_init = std::env::args_os()
-        .next()
-        .is_some_and(|name| name.as_encoded_bytes() == INIT_NAME.to_bytes());
+    let mut words = std::env::args_os();
+    let name = words.next().unwrap_or_default();
+    match words.next_back() {
+        Some(_) if name == tenant::MODPROBE => return tenant::modprobe(),
+        Some(word) if word == tenant::LINUX => return tenant::run(Kernel::Linux),
+        Some(word) if word == tenant::GVISOR => return tenant::run(Kernel::Gvisor),
+        _ => {}
+    }
+    let is_init = name.as_encoded_bytes() == INIT_NAME.to_bytes();
     match take_socket() {
         Ok(socket) if is_init => init::run(socket),
         Ok(socket) => warden::run(socket),

@@ -121,16 +121,38 @@ fn set_mount_attributes(
     .map(drop)
 }
 
-/// Installs a filter on the calling thread, and returns its listener.
-pub(crate) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+/// Installs a filter on the calling thread.
+pub(crate) fn install_filter(program: &[libc::sock_filter]) -> io::Result<()> {
+    set_filter(program, 0).map(drop)
+}
+
+/// Like [`install_filter`], and returns its listener.
+pub(crate) fn install_filter_and_listen(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    let listener = set_filter(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
+    // SAFETY: with this flag the result is a descriptor that has no other owner.
+    Ok(unsafe { OwnedFd::from_raw_fd(listener as _) })
+}
+
+fn set_filter(program: &[libc::sock_filter], flags: libc::c_ulong) -> io::Result<libc::c_long> {
     let len = program.len().try_into().map_err(io::Error::other)?;
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
-    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
-    // SAFETY: the kernel only reads the program, and returns a descriptor with no other owner.
+    // SAFETY: the kernel only reads the program.
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program)
+    })
+}
+
+/// Mixes `seed` into the kernel's randomness, and has all later output depend on it.
+pub(crate) fn reseed(random: BorrowedFd<'_>, seed: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    /// `struct rand_pool_info`: a count of bits, a count of bytes, and those.
+    #[repr(C)]
+    struct Entropy(i32, i32, [u8; 32]);
+    // SAFETY: the first request reads the two counts and 32 bytes, and the second takes no argument.
     unsafe {
-        Ok(OwnedFd::from_raw_fd(
-            check(libc::syscall(libc::SYS_seccomp, mode, flags, &program))? as _
-        ))
+        check(libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &Entropy(256, 32, seed)))?;
+        check(libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG)).map(drop)
     }
 }
 

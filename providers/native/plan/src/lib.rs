@@ -2,6 +2,7 @@
 //!
 //! The launcher is embedded in the provider, so these messages need no version.
 
+mod enclosure;
 mod errand;
 mod placement;
 
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use pinfold_core::{Account, Error, Mount, MountMode, Result, SandboxId};
 use serde::{Deserialize, Serialize};
 
+pub use enclosure::{Call, Enclosure, Machine, Monitor, Saving, saved};
 pub use errand::{Errand, Subject, Tag, Task};
 pub use placement::nudge;
 
@@ -27,6 +29,12 @@ pub mod layout {
     pub const RECORD: &str = "record.json";
     /// In a sandbox's directory: where its guest listens.
     pub const SOCKET: &str = "guest.sock";
+    /// In a sandbox's directory: where its porter listens, if it has one.
+    pub const PORTER: &str = "porter.sock";
+    /// In a sandbox's directory: the only one that its monitor can write.
+    pub const WORK: &str = "monitor";
+    /// Beside a sandbox's writable layers: its machine's own disk.
+    pub const LOCAL_DISK: &str = "local.img";
     /// In a sandbox's directory: present if it was ended on purpose and its files were kept.
     pub const STOPPED: &str = "stopped";
     /// In a sandbox's directory: what the client keeps about its network and deadlines.
@@ -167,6 +175,8 @@ pub struct Plan {
     pub disk: Option<Disk>,
     /// The free space that it must leave on the host's disk, in bytes.
     pub disk_reserve: u64,
+    /// Its second boundary. With one, the limits above are on the monitor.
+    pub enclosure: Option<Box<Enclosure>>,
 }
 
 /// What lies under a sandbox's own changes.
@@ -211,6 +221,14 @@ impl Plan {
     /// Whether it can change files that the host's users can reach.
     pub fn writes_to_host(&self) -> bool {
         self.mounts.iter().any(|it| it.mode == MountMode::ReadWrite && !self.is_volume(it))
+    }
+
+    /// Whether it is a machine with a disk of its own.
+    pub fn has_local_disk(&self) -> bool {
+        self.enclosure
+            .as_ref()
+            .and_then(|it| it.monitor.machine())
+            .is_some_and(|it| it.mkfs.is_some())
     }
 
     /// See [`Ids::callers_place`].

@@ -12,28 +12,19 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::task::Poll;
 
-use pinfold_capture::{self as rules, CONGESTION};
-use pinfold_core::{Capture, Context, Error, ErrorKind, Result, async_trait, inside};
+use pinfold_capture::{self as rules, PORT, destination, places};
+use pinfold_core::{Capture, Context, Error, ErrorKind, Result, async_trait};
 use pinfold_wire::SocketKind::{Filters, Routes, Tcp, TcpV6, Udp};
-use rustix::net::sockopt;
-use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnixStream};
+use tokio::net::{TcpListener, TcpSocket, UdpSocket};
 
-use self::lender::Lender;
-
-/// Where we listen inside. It is assigned to no service.
-const PORT: u16 = 4;
-const BACKLOG: i32 = 4096;
-/// Ample for a loopback. The kernel would let each grow to megabytes that no cgroup of the
-/// sandbox's is charged for.
-const BUFFER: usize = 512 << 10;
+pub(crate) use self::lender::{Lender, exactly};
 
 pub(crate) struct Captured {
     listeners: Vec<TcpListener>,
     queries: UdpSocket,
 }
 
-pub(crate) async fn capture(guest: UnixStream) -> Result<Captured> {
-    let mut lender = Lender::greet(guest).await?;
+pub(crate) async fn capture(mut lender: Lender<'_>) -> Result<Captured> {
     let [tcp, udp, routes] = lender.borrow([Tcp, Udp, Routes]).await?;
     let [filters] = lender.borrow([Filters]).await.map_err(no_nftables)?;
     let tcp_v6 = lender.borrow([TcpV6]).await.ok();
@@ -61,22 +52,7 @@ fn no_nftables(cause: Error) -> Error {
 }
 
 fn listen(socket: OwnedFd, address: IpAddr) -> io::Result<TcpListener> {
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    sockopt::set_tcp_congestion(&socket, CONGESTION)?;
-    sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
-    sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
-    rustix::net::bind(&socket, &SocketAddr::new(address, PORT))?;
-    rustix::net::listen(&socket, BACKLOG)?;
-    TcpListener::from_std(socket.into())
-}
-
-/// Where a redirected connection was meant to go. One made straight to our port has no such place.
-fn destination(stream: &TcpStream) -> Option<SocketAddr> {
-    let meant: SocketAddr = match stream.local_addr().ok()? {
-        SocketAddr::V4(_) => sockopt::ip_original_dst(stream).ok()?.into(),
-        SocketAddr::V6(_) => sockopt::ipv6_original_dst(stream).ok()?.into(),
-    };
-    (!meant.ip().is_loopback()).then(|| SocketAddr::new(meant.ip(), meant.port()))
+    TcpListener::from_std(rules::listen(socket, address)?)
 }
 
 #[async_trait]
@@ -102,19 +78,8 @@ impl Capture for Captured {
 }
 
 /// Tries each address that a server inside may have bound: Node takes `localhost` for `::1`.
-pub(crate) async fn dial(guest: UnixStream, port: u16) -> Result<std::net::TcpStream> {
-    if port == PORT {
-        return Err(Error::invalid(format!("a sandbox's port {PORT} belongs to its gateway")));
-    }
-    let mut lender = Lender::greet(guest).await?;
-    let places: [IpAddr; 4] = [
-        Ipv4Addr::LOCALHOST.into(),
-        Ipv6Addr::LOCALHOST.into(),
-        // What its own host name leads to.
-        Ipv4Addr::new(127, 0, 1, 1).into(),
-        inside::OWN.into(),
-    ];
-    for address in places {
+pub(crate) async fn dial(mut lender: Lender<'_>, port: u16) -> Result<std::net::TcpStream> {
+    for address in places() {
         let [socket] = match lender.borrow([if address.is_ipv4() { Tcp } else { TcpV6 }]).await {
             Err(_) if address.is_ipv6() => continue,
             borrowed => borrowed?,

@@ -9,7 +9,7 @@ use pinfold_modules::Index;
 use crate::USE_OWN;
 
 /// Each module, with the option that builds it if no machine works without it.
-const BOOT: [(&str, Option<&str>); 9] = [
+const BOOT: [(&str, Option<&str>); 10] = [
     ("virtio_pci", Some("CONFIG_VIRTIO_PCI")),
     ("virtio_mmio", None),
     ("virtio_console", Some("CONFIG_VIRTIO_CONSOLE")),
@@ -19,6 +19,7 @@ const BOOT: [(&str, Option<&str>); 9] = [
     ("nf_tables", None),
     ("nft_chain_nat", None),
     ("nft_redir", None),
+    ("nft_fib_ipv4", None),
 ];
 
 /// The files to load, in order and relative to `dir`.

@@ -1,13 +1,14 @@
 //! The trees that a sandbox's files come from, and the overlays on them.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use pinfold_core::{Context, Error, ErrorKind, Mount, MountMode, Result};
 use pinfold_layer::remove;
 use pinfold_native_plan::layout::FILES;
-use pinfold_native_plan::{Ids, Keep, Plan};
+use pinfold_native_plan::{Ids, Keep, Plan, saved};
 use rustix::fs::{self, Gid, Mode, OFlags, Uid};
 use rustix::mount::{self, MountAttrFlags, MountPropagationFlags};
 
@@ -31,6 +32,8 @@ pub(super) struct Layers {
     layer: [OwnedFd; 2],
     /// Each mount's tree and, for `cow`, its layer.
     mounts: Vec<(OwnedFd, Option<[OwnedFd; 2]>)>,
+    /// For each mount, the changes that saved memory expects to find in it.
+    inherited: Vec<Option<File>>,
 }
 
 fn cannot_mount(host: &Path) -> impl Fn() -> String {
@@ -88,7 +91,12 @@ impl Layers {
         let image =
             image.map(|dir| open(&fs::CWD, &dir)).collect::<Result<_, _>>().context(FAILURE)?;
         disk.iter().try_for_each(|disk| attach(disk, &stage, "")).context(FAILURE)?;
-        Ok(Self { stage, scaffold, rootfs, image, layer, mounts })
+        let resume =
+            plan.enclosure.as_ref().and_then(|it| it.resume.as_ref()).filter(|_| !plan.restart);
+        let inherited = (0..mounts.len())
+            .map(|index| File::open(resume?.join(saved::changes(index))).ok())
+            .collect();
+        Ok(Self { stage, scaffold, rootfs, image, layer, mounts, inherited })
     }
 
     /// Layers a private, writable view over `lower`.
@@ -134,6 +142,12 @@ impl Layers {
         let (tree, Some(layer)) = &self.mounts[index] else {
             return self.mounts[index].0.try_clone();
         };
+        if let Some(changes) = &self.inherited[index] {
+            pinfold_layer::unpack(
+                &mut BufReader::with_capacity(pinfold_tree::BUFFER, changes),
+                layer[0].try_clone()?,
+            )?;
+        }
         if !plan.restart {
             mirror_attributes(tree, &layer[0])?;
         }

@@ -12,7 +12,7 @@ use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid
 use rustix::thread::{self, CapabilitySet as Caps, CapabilitySets};
 
 /// What root may do inside: enough for package managers, `sudo` and servers.
-const WORKLOAD: Caps = Caps::CHOWN
+pub(crate) const WORKLOAD: Caps = Caps::CHOWN
     .union(Caps::DAC_OVERRIDE)
     .union(Caps::FOWNER)
     .union(Caps::FSETID)
@@ -26,16 +26,11 @@ const WORKLOAD: Caps = Caps::CHOWN
 
 /// What the guest keeps besides, to make cgroup namespaces and to read any process's marks and
 /// counters. Having more than the workload is also what keeps that from tracing or renicing it.
-const GUEST_ONLY: Caps = Caps::SYS_ADMIN.union(Caps::SYS_PTRACE).union(Caps::SYS_RESOURCE);
+pub(crate) const GUEST_ONLY: Caps =
+    Caps::SYS_ADMIN.union(Caps::SYS_PTRACE).union(Caps::SYS_RESOURCE);
 
 /// Enough for any build, and few enough for programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65_536;
-
-pub(super) fn random() -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(u64::from_ne_bytes(bytes))
-}
 
 pub(super) fn keep_capabilities_across_exec() -> io::Result<()> {
     let sets = thread::capabilities(None)?;
@@ -79,10 +74,13 @@ pub(super) fn drop_privileges(settings: OwnedFd, writes_to_host: bool) -> io::Re
         )?;
     }
     limit_resources()?;
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-
     // A file capability would be to the host what a set-id bit is.
-    let capabilities = if writes_to_host { WORKLOAD - Caps::SETFCAP } else { WORKLOAD };
+    keep_only(if writes_to_host { WORKLOAD - Caps::SETFCAP } else { WORKLOAD })
+}
+
+/// Leaves our children `capabilities` at most, and us those and the guest's own. Returns them.
+pub(crate) fn keep_only(capabilities: Caps) -> io::Result<Caps> {
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     for capability in
         (0..64).map(|bit| Caps::from_bits_retain(1 << bit)).filter(|it| !capabilities.contains(*it))
     {
@@ -99,7 +97,7 @@ pub(super) fn drop_privileges(settings: OwnedFd, writes_to_host: bool) -> io::Re
     Ok(capabilities)
 }
 
-fn limit_resources() -> io::Result<()> {
+pub(super) fn limit_resources() -> io::Result<()> {
     // A core limit of 1 also keeps the kernel from starting the host's crash handler.
     for (resource, wanted) in [(Resource::Core, 1), (Resource::Rtprio, 0), (Resource::Nice, 0)] {
         let limit = Some(process::getrlimit(resource).maximum.unwrap_or(u64::MAX).min(wanted));

@@ -1,9 +1,11 @@
 //! The half of the launcher that becomes PID 1: it builds the sandbox, then turns into the guest.
 
+mod enclose;
+pub(crate) mod jail;
 mod layers;
 pub(crate) mod lockdown;
 pub(crate) mod mounts;
-mod root;
+pub(crate) mod root;
 pub(crate) mod system;
 
 use std::io;
@@ -11,14 +13,16 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use pinfold_core::{Context, Result};
-use pinfold_guest::sys::{close_all_but, exit};
-use pinfold_guest::{Config, Workload};
+use pinfold_guest::sys::{close_all_but, exit, random};
+use pinfold_guest::{Config, Door, Mark, Workload};
 use pinfold_native_plan::{HOSTNAME, Ids, Plan, Report};
 use pinfold_wire::record;
 use rustix::event::epoll;
 use rustix::mount::MountAttrFlags;
 use rustix::thread::{self, CpuSet, LinkNameSpaceType};
 
+use self::enclose::{Enclosed, enclose};
+use self::jail::Jail;
 use self::layers::Layers;
 use self::root::{Entered, Root};
 use crate::handoff::{self, Descriptors, Files, Limits, Network};
@@ -63,7 +67,8 @@ fn build_and_serve(channel: &UnixStream, prepared: io::Result<()>) -> i32 {
         .context("cannot use the new user namespace")
         .and_then(|()| build(files, fds, channel, &host));
     match built {
-        Ok(config) => {
+        Ok(Built::Enclosed(enclosed)) => enclosed.run(host),
+        Ok(Built::Guest(config)) => {
             // A detached sandbox lives on even if its creator is no longer there to hear this.
             let _ = record::write(&mut host, &Report::Ready);
             drop(host);
@@ -76,23 +81,26 @@ fn build_and_serve(channel: &UnixStream, prepared: io::Result<()>) -> i32 {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
+enum Built {
+    Guest(Config),
+    Enclosed(Enclosed),
+}
+
 fn join_network(channel: &UnixStream) -> io::Result<()> {
     let (Network, mut fds) = handoff::receive(channel)?;
     let namespace: OwnedFd = fds.take()?;
     Ok(thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
 }
 
-fn build(
-    files: Files,
-    fds: Descriptors,
-    channel: &UnixStream,
-    host: &UnixStream,
-) -> Result<Config> {
+fn build(files: Files, fds: Descriptors, channel: &UnixStream, host: &UnixStream) -> Result<Built> {
     const LOCKDOWN: &str = "cannot lock the sandbox down";
     let Files { plan, scaffold, underlay } = files;
     rustix::system::sethostname(HOSTNAME.as_bytes())
         .context("cannot use the new user namespace")?;
+    let mut jail = plan.enclosure.as_ref().map(|it| Jail::open(&plan, it)).transpose()?;
     let layers = Layers::open(&plan, &scaffold, underlay.as_deref(), fds)?;
+    jail.iter_mut().try_for_each(|jail| jail.add_disk(&plan))?;
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot start the guest")?;
     lockdown::take_identity(&plan.site.ids, channel)
         .context("cannot take the sandbox's user id")?;
@@ -102,6 +110,7 @@ fn build(
         let (Limits, mut fds) = handoff::receive(channel)?;
         Ok((
             fds.take()?,
+            plan.enclosure.as_ref().map(|_| fds.take()).transpose()?,
             plan.site
                 .cgroups
                 .as_ref()
@@ -109,16 +118,20 @@ fn build(
                 .transpose()?,
         ))
     };
-    let (listener, cgroup) = limits().context("the sandbox's warden has died")?;
+    let (listener, porters, cgroup) = limits().context("the sandbox's warden has died")?;
+    if let (Some(enclosure), Some(jail), Some(porters)) = (&plan.enclosure, jail, porters) {
+        let outside = ([listener, porters], cgroup);
+        return enclose((&plan, enclosure), (root, jail), outside, channel).map(Built::Enclosed);
+    }
     let Entered { disks, settings } = root.enter()?;
     join_network(channel).context("the sandbox's warden has died")?;
 
     let writes_to_host = plan.writes_to_host();
     let capabilities = lockdown::drop_privileges(settings, writes_to_host).context(LOCKDOWN)?;
     // With CAP_SYS_ADMIN this needs no `no_new_privs`, so `sudo` works inside.
-    let key = lockdown::random().context(LOCKDOWN)?;
+    let key = random().context(LOCKDOWN)?;
     let allocations =
-        sys::install_filter(&seccomp::program(key, writes_to_host)).context(LOCKDOWN)?;
+        sys::install_filter_and_listen(&seccomp::program(key, writes_to_host)).context(LOCKDOWN)?;
     let workload = Workload {
         cpus: plan.cpus.map(choose_cpus).transpose().context("cannot choose CPUs")?,
         env: plan.env,
@@ -128,17 +141,27 @@ fn build(
         memory: plan.memory,
         pids: plan.pids,
         capabilities,
+        mark: Mark::Locks,
         key,
     };
-    let creator = host.try_clone().context("cannot keep the link to the host")?;
-    Ok(Config { epoll, creator, listener, workload, disks, allocations: Some(allocations) })
+    let creator = Some(host.try_clone().context("cannot keep the link to the host")?);
+    let (door, allocations) = (Door::Listener(listener), Some(allocations));
+    Ok(Built::Guest(Config {
+        epoll,
+        creator,
+        door,
+        workload,
+        disks,
+        flushed: Vec::new(),
+        allocations,
+    }))
 }
 
 /// As many of our CPUs as `cpus` can keep busy, from a place that differs between sandboxes.
-fn choose_cpus(cpus: f64) -> io::Result<CpuSet> {
+pub(crate) fn choose_cpus(cpus: f64) -> io::Result<CpuSet> {
     let allowed = thread::sched_getaffinity(None)?;
     let all: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
-    let first = lockdown::random()? as usize % all.len();
+    let first = random()? as usize % all.len();
     let mut chosen = CpuSet::new();
     all.iter()
         .cycle()

@@ -12,7 +12,7 @@ use rustix::mount::{
 
 use crate::sys::restrict_mounts;
 
-pub(super) const INERT: MountAttrFlags =
+pub(crate) const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
@@ -91,23 +91,23 @@ pub(super) fn overlay(
 }
 
 /// Puts `tree` at `path` under `dir`, or on `dir` itself for an empty path.
-pub(super) fn attach(tree: impl AsFd, dir: impl AsFd, path: &str) -> io::Result<()> {
+pub(crate) fn attach(tree: impl AsFd, dir: impl AsFd, path: &str) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(mount::move_mount(tree, "", dir, path, flags)?)
 }
 
 /// Shows `source`, with the mounts below it, at `target`. Where paths are safe to use, this takes
 /// half the time of a copy and an [`attach`].
-pub(super) fn bind(source: impl AsRef<Path>, target: &str) -> io::Result<()> {
+pub(crate) fn bind(source: impl AsRef<Path>, target: &str) -> io::Result<()> {
     Ok(mount::mount_bind_recursive(source.as_ref(), target)?)
 }
 
-pub(super) fn bind_read_only(source: impl AsRef<Path>, target: &str) -> io::Result<()> {
+pub(crate) fn bind_read_only(source: impl AsRef<Path>, target: &str) -> io::Result<()> {
     bind(source, target)?;
     restrict_mounts(open_place(target)?.as_fd(), READ_ONLY, None)
 }
 
-pub(super) fn open_place(path: &str) -> io::Result<OwnedFd> {
+pub(crate) fn open_place(path: impl rustix::path::Arg) -> io::Result<OwnedFd> {
     Ok(fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
 }
 
@@ -175,15 +175,16 @@ pub(super) fn mount_point(
     if vital.contains(&identity(&place)?)
         || [fs::PROC_SUPER_MAGIC, DEVPTS_MAGIC].contains(&fs::fstatfs(&place)?.f_type)
     {
-        return Err(io::Error::new(
-            io::ErrorKind::InvalidInput,
-            "the sandbox needs that place for itself",
-        ));
+        return Err(vital_place());
     }
     if is_directory(&place)? != is_dir {
         return Err(if is_dir { Errno::NOTDIR } else { Errno::ISDIR }.into());
     }
     Ok(place)
+}
+
+pub(super) fn vital_place() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "the sandbox needs that place for itself")
 }
 
 pub(super) fn is_directory(file: impl AsFd) -> io::Result<bool> {

@@ -24,7 +24,8 @@ pub(super) struct Root<'a> {
     layers: Layers,
     root: OwnedFd,
     blank: OwnedFd,
-    settings: OwnedFd,
+    /// Absent where a second boundary brings a kernel of its own.
+    settings: Option<OwnedFd>,
     /// The devices of the sandbox's own layers.
     private: Vec<fs::Dev>,
     disks: Vec<GuardedDisk>,
@@ -43,7 +44,8 @@ impl<'a> Root<'a> {
         const FAILURE: &str = "cannot build the sandbox's root filesystem";
         let root = layers.root(plan)?;
         process::fchdir(&root).context(FAILURE)?;
-        let settings = system::mount(plan)?;
+        system::mount_programs(plan).context(FAILURE)?;
+        let settings = plan.enclosure.is_none().then(|| system::mount(plan)).transpose()?;
         let build = || -> io::Result<Self> {
             let (blank, private) =
                 (mounts::open_place(system::BLANK)?, vec![fs::fstat(&root)?.st_dev]);
@@ -71,27 +73,64 @@ impl<'a> Root<'a> {
             .iter()
             .try_for_each(system::show_limits)
             .context("cannot show the sandbox its limits")?;
-        for (index, mount) in self.plan.mounts.iter().enumerate() {
-            let failure = || {
-                format!("cannot mount `{}` at `{}`", mount.host.display(), mount.guest.display())
-            };
-            let view = self.layers.view(self.plan, index);
-            view.and_then(|view| self.mount(mount, view)).with_context(failure)?;
-        }
-        pivot().context("cannot enter the sandbox's root filesystem")?;
-        Ok(Entered { disks: self.disks, settings: self.settings })
+        self.mount_all()?;
+        let settings = pivot().and_then(|()| self.settings.ok_or(io::ErrorKind::NotFound.into()));
+        Ok(Entered {
+            disks: self.disks,
+            settings: settings.context("cannot enter the sandbox's root filesystem")?,
+        })
     }
 
-    fn mount(&mut self, mount: &Mount, view: OwnedFd) -> io::Result<()> {
+    /// Returns copies of the root and of each mount, for a kernel that mounts them anew, and the
+    /// disks to guard. The root's copy has none of the mounts, so that it is no way around their
+    /// rules. A mount's copy has those inside it, so that they cannot be taken off.
+    pub(super) fn share(
+        mut self,
+        modules: Option<&OwnedFd>,
+    ) -> Result<(Vec<OwnedFd>, Vec<GuardedDisk>)> {
+        const FAILURE: &str = "cannot build the sandbox's root filesystem";
+        // Where an image has no place for them, the kernel still loads what it needs by itself.
+        if let Some(modules) = modules
+            && mounts::resolve(&self.root, "/lib".as_ref()).is_ok()
+            && let Ok(place) =
+                mounts::mount_point(self.root.as_fd(), "/lib/modules".as_ref(), true, &self.private)
+        {
+            attach(modules, place, "").context(FAILURE)?;
+        }
+        let root = mounts::copy_of(&self.root).context(FAILURE)?;
+        let views = self.mount_all()?;
+        let copies =
+            views.iter().map(mounts::copy_of).collect::<io::Result<Vec<_>>>().context(FAILURE)?;
+        Ok(([root].into_iter().chain(copies).collect(), self.disks))
+    }
+
+    /// Returns the top of each mount.
+    fn mount_all(&mut self) -> Result<Vec<OwnedFd>> {
+        let plan = self.plan;
+        let mount = |(index, mount): (usize, &Mount)| {
+            let view = self.layers.view(plan, index);
+            view.and_then(|view| self.mount(mount, &view).map(|()| view)).with_context(|| {
+                format!("cannot mount `{}` at `{}`", mount.host.display(), mount.guest.display())
+            })
+        };
+        plan.mounts.iter().enumerate().map(mount).collect()
+    }
+
+    fn mount(&mut self, mount: &Mount, view: &OwnedFd) -> io::Result<()> {
+        if self.settings.is_none()
+            && ["/proc", "/sys", "/dev/pts"].iter().any(|it| mount.guest.starts_with(it))
+        {
+            return Err(mounts::vital_place());
+        }
         // Mounts below the top stay read-only in any mode: nothing would guard their free space.
-        let disk = fs::fstatvfs(&view)?;
+        let disk = fs::fstatvfs(view)?;
         restrict_mounts(view.as_fd(), READ_ONLY, None)?;
         if mount.mode != MountMode::ReadOnly && !disk.f_flag.contains(StatVfsMountFlags::RDONLY) {
             allow_writes(view.as_fd())?;
         }
-        let is_dir = mounts::is_directory(&view)?;
+        let is_dir = mounts::is_directory(view)?;
         attach(
-            &view,
+            view,
             mounts::mount_point(self.root.as_fd(), &mount.guest, is_dir, &self.private)?,
             "",
         )?;
@@ -101,10 +140,10 @@ impl<'a> Root<'a> {
         self.hide_home(&mount.host, &mount.guest)?;
         match mount.mode {
             MountMode::ReadOnly => {}
-            MountMode::CopyOnWrite => self.private.push(fs::fstat(&view)?.st_dev),
+            MountMode::CopyOnWrite => self.private.push(fs::fstat(view)?.st_dev),
             MountMode::ReadWrite => {
                 let reserve = self.plan.disk_reserve.min(disk.f_blocks * disk.f_frsize / 10);
-                self.disks.push(GuardedDisk { file: view, reserve });
+                self.disks.push(GuardedDisk { file: view.try_clone()?, reserve });
             }
         }
         Ok(())
@@ -138,11 +177,15 @@ impl<'a> Root<'a> {
     }
 }
 
-fn pivot() -> io::Result<()> {
+pub(super) fn pivot() -> io::Result<()> {
     process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     process::chdir("/")?;
-    // Ours are the host's, and a command without input inherits the first.
+    silence()
+}
+
+/// Our standard files lead to the host, and a command without input inherits the first.
+pub(crate) fn silence() -> io::Result<()> {
     let null = fs::open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
     let replacements = [stdio::dup2_stdin, stdio::dup2_stdout, stdio::dup2_stderr];
     Ok(replacements.iter().try_for_each(|replace| replace(&null))?)

@@ -39,21 +39,29 @@ const HIDDEN_DIRS: [&str; 6] = ["acpi", "asound", "bus", "fs", "irq", "scsi"];
 /// An empty, read-only directory, to cover others with.
 pub(crate) const BLANK: &str = "sys/firmware";
 
-/// Mounts all but the cgroups, and returns a writable view of `/proc/sys`.
-pub(super) fn mount(plan: &Plan) -> Result<OwnedFd> {
+pub(super) fn new_proc() -> Result<OwnedFd> {
     let no_programs = INERT | MountAttrFlags::MOUNT_ATTR_NOEXEC;
-    let proc = new_filesystem("proc", &[("source", "proc")], no_programs).map_err(no_proc)?;
+    new_filesystem("proc", &[("source", "proc")], no_programs).map_err(no_proc)
+}
+
+/// Mounts what belongs to the image, whatever kernel runs it.
+pub(super) fn mount_programs(plan: &Plan) -> io::Result<()> {
+    bind_read_only(BLANK, BLANK)?;
+    program_dirs(plan).try_for_each(|dir| bind_read_only(dir, &dir[1..]))
+}
+
+/// Mounts what shows the host's kernel, but for the cgroups. Returns a writable view of `/proc/sys`.
+pub(super) fn mount(plan: &Plan) -> Result<OwnedFd> {
+    let proc = new_proc()?;
     let mount = || -> io::Result<OwnedFd> {
-        bind_read_only(BLANK, BLANK)?;
         // Of `/sys`, programs need only the number and kind of the CPUs.
         optional(bind_read_only("/sys/devices/system/cpu", "sys/devices/system/cpu"))?;
         devices(plan.memory)?;
-        program_dirs(plan).try_for_each(|dir| bind_read_only(dir, &dir[1..]))?;
         attach(proc, CWD, "proc")?;
         let settings = open_place("proc/sys")?;
         mask_proc().map(|()| settings)
     };
-    mount().context("cannot mount the sandbox's /proc, /dev and /usr")
+    mount().context("cannot mount the sandbox's /proc and /dev")
 }
 
 /// The directories of the host's that the sandbox's image shows.

@@ -9,6 +9,10 @@ use libc::*;
 /// Newer than the `libc` crate's names on some architectures, and numbered alike on all.
 pub(super) const FCHMODAT2: c_long = 452;
 
+pub(super) fn all() -> impl Iterator<Item = c_long> {
+    EVERYWHERE.iter().chain(ON_THIS_ARCHITECTURE).copied()
+}
+
 #[rustfmt::skip]
 pub(super) const EVERYWHERE: &[c_long] = &[
     // Files and descriptors

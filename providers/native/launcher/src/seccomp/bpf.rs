@@ -153,6 +153,25 @@ pub(super) fn compile(
     program
 }
 
+/// Applies a few `rules`, and allows all else. It is no boundary: another architecture's calls pass.
+pub(super) fn compile_exceptions(rules: &[(c_long, Rule)]) -> Vec<sock_filter> {
+    let allow = statement(BPF_RET, Action::Allow.code());
+    let mut program = vec![
+        statement(BPF_LD | BPF_W | BPF_ABS, ARCHITECTURE),
+        sock_filter { jt: 1, ..statement(BPF_JMP | BPF_JEQ, NATIVE) },
+        allow,
+        statement(BPF_LD | BPF_W | BPF_ABS, NUMBER),
+    ];
+    for (number, rule) in rules {
+        let jump = program.len();
+        program.push(statement(BPF_JMP | BPF_JEQ, *number as u32));
+        rule.emit(&mut program);
+        land(&mut program, jump, false);
+    }
+    program.push(allow);
+    program
+}
+
 /// Adds the search among two or more `ranges`, and notes the `jumps` that must lead to a rule.
 fn search<'a>(
     ranges: &[(u32, &'a Rule)],

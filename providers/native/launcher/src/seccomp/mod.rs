@@ -2,14 +2,17 @@
 
 mod allowed;
 mod bpf;
+mod enclosure;
 
 use std::ffi::c_long;
 
 use libc::{EAFNOSUPPORT, EINVAL, ENOSYS, ENOTTY, EPERM, EPROTONOSUPPORT};
+use pinfold_guest::Mark;
 use pinfold_guest::sys::NAMESPACES;
 
 use self::bpf::Action::{Allow, Ask, Fail};
-use self::bpf::{Rule, Test};
+use self::bpf::{Action, Rule, Test};
+pub(crate) use self::enclosure::{for_gvisor, for_lending, for_marks, for_porter};
 
 #[cfg(target_arch = "x86_64")]
 const SETRLIMIT: c_long = libc::SYS_setrlimit;
@@ -26,13 +29,13 @@ pub(crate) fn program(key: u64, writes_to_host: bool) -> Vec<libc::sock_filter> 
     if writes_to_host {
         rules.extend(rules_for_host_files());
     }
-    bpf::compile(allowed::EVERYWHERE.iter().chain(allowed::ON_THIS_ARCHITECTURE).copied(), &rules)
+    bpf::compile(allowed::all(), &rules)
 }
 
 fn rules(key: u64) -> Vec<(c_long, Rule)> {
     let from_guest = || Test::is_wide(5, key);
     let sharing = libc::CLONE_FILES | libc::CLONE_FS | libc::CLONE_SYSVSEM;
-    vec![
+    let mut rules = vec![
         (
             libc::SYS_clone,
             Rule::by_default(Allow).when([Test::has_any(0, NAMESPACES as u32)], Fail(EPERM)),
@@ -44,17 +47,6 @@ fn rules(key: u64) -> Vec<(c_long, Rule)> {
             Rule::by_default(Fail(EPERM))
                 .when([Test::masked(0, !sharing as u32, 0)], Allow)
                 .when(from_guest(), Allow),
-        ),
-        // RLIMIT_LOCKS marks a command's tree. Changing it only seems to work, since PAM sets
-        // every limit and gives up on an error. The guest's limits are not the workload's to set.
-        (SETRLIMIT, Rule::by_default(Allow).when([Test::is(0, libc::RLIMIT_LOCKS)], Fail(0))),
-        (
-            libc::SYS_prlimit64,
-            Rule::by_default(Allow)
-                .when(Test::is_wide(2, 0), Allow)
-                .when(from_guest(), Allow)
-                .when([Test::is(0, 1)], Fail(EPERM))
-                .when([Test::is(1, libc::RLIMIT_LOCKS)], Fail(0)),
         ),
         // The guest checks that it leaves the disk's reserve.
         (
@@ -86,7 +78,21 @@ fn rules(key: u64) -> Vec<(c_long, Rule)> {
                 .when([Test::masked(0, !0x0006_0008, 0)], Allow)
                 .when([Test::is(0, u32::MAX)], Allow),
         ),
-    ]
+    ];
+    rules.extend(marks(Mark::Locks, key, Fail(EPERM)));
+    rules
+}
+
+/// A resource limit marks a command's tree. Changing it only seems to work, since PAM sets every
+/// limit and gives up on an error. `on_init` is the verdict on changing any limit of PID 1.
+fn marks(mark: Mark, key: u64, on_init: Action) -> [(c_long, Rule); 2] {
+    let on_any = Rule::by_default(Allow)
+        .when(Test::is_wide(2, 0), Allow)
+        .when(Test::is_wide(5, key), Allow)
+        .when([Test::is(0, 1)], on_init)
+        .when([Test::is(1, mark as u32)], Fail(0));
+    let on_own = Rule::by_default(Allow).when([Test::is(0, mark as u32)], Fail(0));
+    [(SETRLIMIT, on_own), (libc::SYS_prlimit64, on_any)]
 }
 
 fn ioctls() -> Rule {

@@ -147,7 +147,7 @@ pub(crate) fn adopt(cgroups: &Cgroups, fds: &mut Descriptors) -> io::Result<Cgro
             CgroupEntry::Directory(fds.take()?),
         ),
     };
-    Ok(Cgroup { entry, oom_events, freezer })
+    Ok(Cgroup { entry, is_root: true, oom_events: Some(oom_events), freezer: Some(freezer) })
 }
 
 fn directories(cgroups: &Cgroups) -> Vec<&Path> {

@@ -15,6 +15,7 @@ use std::os::unix::net::UnixStream;
 
 use pinfold_core::{Context, Error, ErrorKind, Result};
 use pinfold_guest::sys::signal_fd;
+use pinfold_native_plan::layout::{PORTER, SOCKET};
 use pinfold_native_plan::{Ids, Keep, Order, Plan, Report, Site, nudge};
 use pinfold_wire::record;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -122,6 +123,9 @@ impl Warden {
             })
             .transpose()?;
         self.claim.make_layers(plan, disk)?;
+        if plan.enclosure.is_some() {
+            self.claim.make_monitors_files(plan).context("cannot make the monitor's files")?;
+        }
         let namespace = self.namespace.insert(mapping.finish()?);
         let sources = sources::Lender::new(plan, namespace, user).all()?;
 
@@ -136,7 +140,8 @@ impl Warden {
         // If the host runs out of memory, sandboxes go first.
         let _ =
             std::fs::write(format!("/proc/{}/oom_score_adj", self.init.pid.as_raw_pid()), "500");
-        let mut fds = vec![self.claim.listen()?];
+        let mut fds = vec![self.claim.listen(SOCKET)?];
+        fds.extend(plan.enclosure.as_ref().map(|_| self.claim.listen(PORTER)).transpose()?);
         if let Some(cgroups) = &plan.site.cgroups {
             fds.extend(cgroup::create(cgroups, plan)?);
         }

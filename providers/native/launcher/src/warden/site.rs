@@ -13,7 +13,9 @@ use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, MountMode, Result};
 use pinfold_layer::remove;
-use pinfold_native_plan::layout::{NAMES, RECORD, SANDBOXES, SOCKET, STOPPED};
+use pinfold_native_plan::layout::{
+    LOCAL_DISK, NAMES, PORTER, RECORD, SANDBOXES, SOCKET, STOPPED, WORK,
+};
 use pinfold_native_plan::{Ids, Keep, Plan, ROOT_BASE, Report, Site};
 use rustix::fs::{AtFlags, FlockOperation, Gid, Mode, OFlags, Uid, openat, unlinkat};
 use rustix::io::Errno;
@@ -145,10 +147,30 @@ impl Claim {
             .context("cannot make the sandbox's writable layer")
     }
 
-    pub(super) fn listen(&self) -> Result<OwnedFd> {
+    /// Anyone may write them, for the client and the monitor are different users. Only the client
+    /// can enter the directory that they are in.
+    pub(super) fn make_monitors_files(&self, plan: &Plan) -> io::Result<()> {
+        match rustix::fs::mkdirat(&self.dir, WORK, Mode::RWXU) {
+            Ok(()) | Err(Errno::EXIST) => {
+                rustix::fs::chmodat(&self.dir, WORK, Mode::from_raw_mode(0o777), AtFlags::empty())?
+            }
+            Err(error) => return Err(error.into()),
+        }
+        if plan.has_local_disk() {
+            let disk = openat(
+                self.store(),
+                LOCAL_DISK,
+                OFlags::RDONLY | OFlags::CREATE | OFlags::CLOEXEC,
+                Mode::RUSR,
+            )?;
+            rustix::fs::fchmod(disk, Mode::from_raw_mode(0o666))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn listen(&self, name: &str) -> Result<OwnedFd> {
         // A socket's path is limited to 107 bytes, whatever the length of ours.
-        let listener =
-            UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET}", self.dir.as_raw_fd()));
+        let listener = UnixListener::bind(format!("/proc/self/fd/{}/{name}", self.dir.as_raw_fd()));
         listener.map(Into::into).context("cannot make the sandbox's socket")
     }
 
@@ -189,7 +211,9 @@ impl Claim {
     }
 
     fn shelve(&self, on_purpose: bool) -> io::Result<()> {
-        let _ = unlinkat(&self.dir, SOCKET, AtFlags::empty());
+        for socket in [SOCKET, PORTER] {
+            let _ = unlinkat(&self.dir, socket, AtFlags::empty());
+        }
         if on_purpose {
             // A second name for the record takes no space, so this works on a full disk.
             match rustix::fs::linkat(&self.dir, RECORD, &self.dir, STOPPED, AtFlags::empty()) {

@@ -4,16 +4,12 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use pinfold::{Client, SandboxId};
+use pinfold::Client;
 use pinfold_conformance::eventually;
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 
 pub(crate) fn entries(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-pub(crate) fn directory(client: &Client, id: &SandboxId) -> PathBuf {
-    client.home().join("native/sandboxes").join(id.as_str())
 }
 
 /// The cgroups whose names start with `pinfold-` and then `prefix`.

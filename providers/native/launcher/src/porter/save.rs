@@ -1,0 +1,68 @@
+//! Saving a sandbox's memory, so that another porter can go on from it.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use pinfold_core::{Context, Result};
+use pinfold_native_plan::Saving;
+use pinfold_tunnel::FIRST_OPENED;
+use pinfold_tunnel::message::Inward;
+
+use super::{Porter, now};
+use crate::init::jail::place;
+
+const FAILURE: &str = "cannot save the sandbox's memory";
+
+impl Porter {
+    /// Returns the directory, which may be there after an error too.
+    pub(super) fn save(&mut self, saving: &Saving) -> (PathBuf, Result<()>) {
+        let dir = Path::new(place::WORK).join(&saving.name);
+        let mut save = || -> Result<()> {
+            // The client, and the next sandbox's porter, may be other users. Nobody else can get here.
+            fs::create_dir(&dir)
+                .and_then(|()| fs::set_permissions(&dir, Permissions::from_mode(0o777)))
+                .context(FAILURE)?;
+            self.monitor.prepare_save(&dir).context(FAILURE)?;
+            self.fall_silent()?;
+            self.shares.save(&dir).context(FAILURE)?;
+            self.monitor.save(&dir, saving.with_disk)
+        };
+        let saved = save();
+        self.tunnel.hush(None);
+        self.tunnel.tell(&Inward::Wake(now()));
+        let saved = saved.and_then(|()| finish(&dir, saving.durable).context(FAILURE));
+        (dir, saved)
+    }
+
+    /// Returns once the stream is empty in both directions, and every file request has its answer.
+    fn fall_silent(&mut self) -> Result<()> {
+        let deadline = Instant::now() + self.patience;
+        self.tunnel.hush(Some(FIRST_OPENED));
+        // The first answer follows the tenant's last request, and the second our last reply.
+        self.tunnel.tell(&Inward::Hush);
+        self.await_step(deadline)?;
+        while !self.tunnel.has_sent_all() && Instant::now() < deadline {
+            self.work(Some(Instant::now() + Duration::from_micros(200))).context(FAILURE)?;
+        }
+        self.tunnel.hush(Some(0));
+        self.tunnel.tell(&Inward::Hush);
+        self.await_step(deadline)
+    }
+}
+
+fn finish(dir: &Path, durable: bool) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if entry.file_type()?.is_file() {
+            let file = File::open(entry.path())?;
+            file.set_permissions(Permissions::from_mode(0o644))?;
+            if durable {
+                file.sync_all()?;
+            }
+        }
+    }
+    if durable { File::open(dir)?.sync_all() } else { Ok(()) }
+}

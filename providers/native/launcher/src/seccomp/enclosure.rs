@@ -1,0 +1,51 @@
+//! The filters on either side of a second boundary.
+
+use libc::{ENOSYS, EOPNOTSUPP};
+use pinfold_guest::Mark;
+
+use super::bpf::Action::{Allow, Ask, Fail};
+use super::bpf::{self, Rule, Test};
+use super::{allowed, marks, rules, rules_for_host_files};
+
+/// For a machine's porter and its monitor: what a native workload may do. The porter guards the
+/// host's files and free space itself.
+pub(crate) fn for_porter(key: u64) -> Vec<libc::sock_filter> {
+    let mut rules = rules(key);
+    rules.push((libc::SYS_fallocate, Rule::by_default(Allow)));
+    bpf::compile(allowed::all(), &rules)
+}
+
+/// Holds a monitor's calls to open a file for reading and writing.
+pub(crate) fn for_lending() -> Vec<libc::sock_filter> {
+    let for_both = Test::masked(2, libc::O_ACCMODE as u32, libc::O_RDWR as u32);
+    bpf::compile_exceptions(&[(libc::SYS_openat, Rule::by_default(Allow).when([for_both], Ask))])
+}
+
+/// For gVisor, which builds namespaces and mounts, and then puts narrower filters of its own on top.
+pub(crate) fn for_gvisor(key: u64, writes_to_host: bool) -> Vec<libc::sock_filter> {
+    use libc::{SYS_clone, SYS_mount, SYS_pivot_root, SYS_setns, SYS_umount2, SYS_unshare};
+    let mut rules = rules(key);
+    let building = [
+        SYS_clone,
+        SYS_unshare,
+        SYS_setns,
+        SYS_mount,
+        SYS_umount2,
+        SYS_pivot_root,
+        libc::SYS_prlimit64,
+    ];
+    rules.extend(building.map(|call| (call, Rule::by_default(Allow))));
+    // Nothing could judge an allocation: a process can have one listener, and gVisor needs it.
+    let punches = Test::has_any(1, libc::FALLOC_FL_PUNCH_HOLE as u32);
+    rules.push((libc::SYS_fallocate, Rule::by_default(Fail(EOPNOTSUPP)).when([punches], Allow)));
+    rules.push((libc::SYS_clone3, Rule::by_default(Fail(ENOSYS))));
+    if writes_to_host {
+        rules.extend(rules_for_host_files());
+    }
+    bpf::compile(allowed::all(), &rules)
+}
+
+/// For a workload inside, which may do anything but change its mark.
+pub(crate) fn for_marks(mark: Mark, key: u64) -> Vec<libc::sock_filter> {
+    bpf::compile_exceptions(&marks(mark, key, Allow))
+}

@@ -1,0 +1,69 @@
+//! What is particular to gVisor, on the inside.
+
+use std::fs::{self, File};
+use std::io;
+
+use pinfold_core::{Context, Result};
+use pinfold_guest::{Cgroup, CgroupEntry, GuardedDisk};
+use pinfold_tunnel::Tunnel;
+use pinfold_tunnel::message::Setup;
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::stdio;
+
+use super::stem::Furnished;
+use crate::init::{choose_cpus, lockdown};
+
+const CGROUPS: &str = "/sys/fs/cgroup";
+const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+
+pub(super) fn boot() -> io::Result<Tunnel> {
+    Tunnel::new(stdio::stdin().try_clone_to_owned()?, stdio::stdout().try_clone_to_owned()?)
+}
+
+pub(super) fn enter() -> Result<()> {
+    let enter = || -> io::Result<()> {
+        // It puts one over an empty `/tmp`, whose files would then be lost at a stop.
+        if rustix::fs::statfs("/tmp")?.f_type == TMPFS_MAGIC {
+            unmount("/tmp", UnmountFlags::empty())?;
+        }
+        Ok(mount("proc", "/proc", "proc", MountFlags::NOSUID | MountFlags::NOEXEC, None)?)
+    };
+    enter().context("cannot mount the sandbox's /proc")
+}
+
+pub(super) fn furnish(setup: &Setup) -> Result<Furnished> {
+    let limit = || -> io::Result<Cgroup> {
+        mount("pids", CGROUPS, "cgroup", MountFlags::empty(), c"pids")?;
+        let dir = format!("{CGROUPS}/workload");
+        fs::create_dir(&dir)?;
+        fs::write(format!("{dir}/pids.max"), setup.pids.to_string())?;
+        let tasks = File::options().write(true).open(format!("{dir}/tasks"))?;
+        // Or root could raise the limit.
+        mount("none", CGROUPS, "tmpfs", MountFlags::RDONLY, None)?;
+        Ok(Cgroup {
+            entry: CgroupEntry::Tasks(vec![tasks.into()]),
+            is_root: false,
+            oom_events: None,
+            freezer: None,
+        })
+    };
+    let cgroup = limit().context("cannot limit the sandbox's processes")?;
+    let guard = |place: &std::path::Path| -> io::Result<GuardedDisk> {
+        let file = File::open(place)?;
+        let disk = rustix::fs::fstatvfs(&file)?;
+        Ok(GuardedDisk {
+            file: file.into(),
+            reserve: setup.disk_reserve.min(disk.f_blocks * disk.f_frsize / 10),
+        })
+    };
+    let mounts = setup.mounts.iter().filter(|it| it.writable).map(|it| it.place.as_path());
+    let places = mounts.chain(["/".as_ref()]).filter(|_| setup.disk_reserve > 0);
+    Ok(Furnished {
+        cgroup,
+        flushed: Vec::new(),
+        disks: places.map(guard).collect::<io::Result<_>>().context("cannot measure the disk")?,
+        cpus: setup.cpus.map(choose_cpus).transpose().context("cannot choose CPUs")?,
+        capabilities: lockdown::keep_only(lockdown::WORKLOAD)
+            .context("cannot lock the sandbox down")?,
+    })
+}

@@ -1,0 +1,124 @@
+//! Pausing to disk.
+//!
+//! A sandbox's own saved memory is true only while its files stay as they were. So it is made
+//! while the workload is paused, and removed before the workload runs again.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use pinfold_core::{Context, Error, ErrorKind, Result, SandboxId};
+use pinfold_native_plan::{Keep, saved};
+
+use super::{Draft, FAILURE};
+use crate::Native;
+use crate::clerk::blocking;
+use crate::home::{MEMORY, missing};
+use crate::record::Record;
+use crate::scratch::{Lock, Locked};
+
+impl Native {
+    pub(super) async fn put_to_sleep(&self, id: &SandboxId) -> Result<()> {
+        let _turn = self.turn(id).await?;
+        let (entry, _) = self.settled_entry(id).await?.ok_or_else(|| missing(id))?;
+        if entry.asleep {
+            return Ok(());
+        }
+        let (record, link) = (entry.record().ok_or_else(|| missing(id))??, self.link(id).await?);
+        self.drop_own_memory(id).await?;
+        let was_paused = link.is_paused().await?;
+        link.pause().await?;
+        let save = async {
+            link.hold().await?;
+            let draft = self.save(id, &record, true, false).await?;
+            let dir = self.home.dir(id);
+            // The files must survive whatever the memory does.
+            blocking(move || {
+                File::open(&dir).and_then(|it| Ok(rustix::fs::syncfs(it)?)).context(FAILURE)?;
+                draft.name(&dir.join(MEMORY))
+            })
+            .await
+        };
+        if let Err(error) = save.await {
+            if !was_paused && self.drop_own_memory(id).await.is_ok() {
+                let _ = link.resume().await;
+            }
+            return Err(error);
+        }
+        self.end(id, Keep::Everything).await
+    }
+
+    /// Resumes a sandbox that has an engine, from disk if need be.
+    pub(crate) async fn wake(&self, id: &SandboxId) -> Result<()> {
+        let _turn = self.turn(id).await?;
+        if self.home.entry(id)?.is_some_and(|entry| entry.asleep) {
+            self.restart(id).await?;
+        }
+        self.drop_own_memory(id).await?;
+        self.link(id).await?.resume().await
+    }
+
+    /// Only one process at a time may put a sandbox to sleep, wake it or stop it.
+    pub(crate) async fn turn(&self, id: &SandboxId) -> Result<Lock> {
+        loop {
+            match Lock::exclusive(&self.home.dir(id)).context("cannot lock the sandbox")? {
+                Locked::Yes(lock) => return Ok(lock),
+                Locked::Missing => return Err(missing(id)),
+                Locked::Busy => tokio::time::sleep(std::time::Duration::from_millis(5)).await,
+            }
+        }
+    }
+
+    pub(crate) async fn drop_own_memory(&self, id: &SandboxId) -> Result<()> {
+        let (office, dir) = (self.office(), self.home.dir(id).join(MEMORY));
+        while dir.exists() {
+            let (office, dir) = (office.clone(), dir.clone());
+            blocking(move || office.drop_memory(&dir)).await?;
+        }
+        Ok(())
+    }
+
+    /// The memory of a sandbox that is paused to disk, for another to start from.
+    pub(crate) fn copy_own_memory(
+        &self,
+        id: &SandboxId,
+        record: &Record,
+        durable: bool,
+    ) -> Result<Draft> {
+        if self.home.dir(id).join(pinfold_native_plan::layout::LOCAL_DISK).exists()
+            || record.spec.limits.disk.is_some()
+        {
+            let message = format!("cannot copy the memory of `{id}` while it is paused to disk");
+            return Err(Error::new(ErrorKind::WrongState, message)
+                .with_hint(format!("run `pinfold resume {id}` first")));
+        }
+        let draft = self.draft_memory(record, durable)?;
+        let state = self.home.dir(id).join(MEMORY).join(saved::STATE);
+        link_all(&state, &draft.dir.join(saved::STATE)).context(FAILURE).map(|()| draft)
+    }
+}
+
+/// The monitor could have put links among them, so none is followed.
+fn link_all(from: &Path, to: &Path) -> io::Result<()> {
+    use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, linkat};
+    let from = rustix::fs::open(
+        from,
+        OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    fs::create_dir(to)?;
+    fs::set_permissions(to, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+    for entry in Dir::read_from(&from)? {
+        let entry = entry?;
+        if entry.file_type().is_file() {
+            linkat(
+                &from,
+                entry.file_name(),
+                CWD,
+                to.join(&*entry.file_name().to_string_lossy()),
+                AtFlags::empty(),
+            )?;
+        }
+    }
+    File::open(to)?.sync_all()
+}
