@@ -9,10 +9,12 @@ mod isolation;
 mod layers;
 mod lifetimes;
 mod limits;
+mod memory;
 mod mounts;
 mod network;
 mod output;
 mod ports;
+mod server;
 mod snapshots;
 mod timeouts;
 mod trees;
@@ -35,6 +37,8 @@ pub fn all() -> impl Iterator<Item = Case> {
         images::CASES,
         layers::CASES,
         snapshots::CASES,
+        memory::CASES,
+        server::CASES,
         volumes::CASES,
         lifetimes::CASES,
         timeouts::CASES,

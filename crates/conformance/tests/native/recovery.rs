@@ -69,7 +69,7 @@ impl Drop for Owner {
 async fn nothing_remains(bed: &Bed, id: &SandboxId) -> Checked {
     let held = File::open(bed.path(&format!("{id}/file")))?;
     eventually("its processes, files and cgroups to go", async || {
-        let files = traces::directory(bed.client(), id).exists();
+        let files = directory(bed.client(), id).exists();
         Ok(!files && traces::cgroups(id.as_str()).is_empty() && held.try_lock().is_ok())
     })
     .await?;
@@ -129,7 +129,7 @@ impl Dial for Relay {
 /// Runs `script` through a relay, and returns its output once the link has broken several times.
 async fn relayed(bed: &Bed, idle: Duration, share: u64, script: &str) -> Checked<String> {
     let (sandbox, dials) = (bed.sandbox().await?, Arc::new(AtomicUsize::new(0)));
-    let dir = traces::directory(bed.client(), sandbox.id());
+    let dir = directory(bed.client(), sandbox.id());
     let link = Link::connect(Relay { dir, idle, share, dials: dials.clone() }).await?;
     let command = Command::shell(format!("echo ran >>/runs; {script}; exit 3"));
     let events = link.spawn(&CommandId::random(), &command).await?.events;
@@ -161,7 +161,7 @@ async fn output_is_exact_through_a_relay_that_cuts_frames(bed: &Bed) -> Checked 
 /// Kills the process that holds a sandbox's record, and waits for the sandbox to die of it.
 async fn kill_launcher(bed: &Bed, sandbox: &Sandbox) -> Checked {
     let mut process = sandbox.spawn(["sleep", "999"]).await?;
-    let record = File::open(traces::directory(bed.client(), sandbox.id()).join("record.json"))?;
+    let record = File::open(directory(bed.client(), sandbox.id()).join("record.json"))?;
     let lock = fcntl_getlk(record, &Flock::from(FlockType::WriteLock))?;
     let holder =
         lock.and_then(|lock| lock.pid).ok_or_else(|| Stop::failed("it has no launcher"))?;
@@ -190,4 +190,8 @@ async fn killed_launcher_of_a_tied_sandbox_is_repaired(bed: &Bed) -> Checked {
     same(bed.living().await?, [])?;
     same(traces::cgroups(sandbox.id().as_str()).len(), 0)?;
     bed.create(bed.spec().name(bed.mark())).await?.sh("true").await.map(drop)
+}
+
+fn directory(client: &Client, id: &SandboxId) -> PathBuf {
+    client.home().join("native/sandboxes").join(id.as_str())
 }
