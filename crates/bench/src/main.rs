@@ -1,6 +1,7 @@
 //! Times pinfold against its peers, and prints the ratios. `scripts/bench` sets it up and runs it.
 
 mod bed;
+mod boundaries;
 mod egress;
 mod exec;
 mod images;
@@ -17,7 +18,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 type Benchmark = fn(&Bed) -> Result;
 
-const BENCHMARKS: [(&str, Benchmark); 14] = [
+const BENCHMARKS: [(&str, Benchmark); 16] = [
     ("run", start::cold),
     ("user", start::cold_as_user),
     ("pool", start::warm),
@@ -32,6 +33,8 @@ const BENCHMARKS: [(&str, Benchmark); 14] = [
     ("snapshot", images::snapshot),
     ("restore", images::restore),
     ("egress", egress::race),
+    ("gvisor", boundaries::gvisor),
+    ("vm", boundaries::vm),
 ];
 
 fn main() -> Result {

@@ -19,7 +19,7 @@ fn meminfo(labels: &[&str]) -> Result<f64> {
 }
 
 /// Once the kernel has freed what it frees late.
-fn settled_use() -> Result<f64> {
+pub(crate) fn settled_use() -> Result<f64> {
     std::thread::sleep(Duration::from_secs(3));
     meminfo(&["AnonPages", "Slab", "KernelStack", "PageTables", "Percpu", "Shmem"])
 }

@@ -3,13 +3,14 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use pinfold::{Pool, Sandbox};
+use pinfold::{Pool, Sandbox, Spec};
 
 use crate::Result;
 use crate::bed::{Bed, finish, unique_name};
 use crate::race::{Race, heading, percentile, target, timed};
 
 const ROUNDS: usize = 200;
+const POOL_SIZE: usize = 4;
 const REST: Duration = Duration::from_millis(20);
 
 pub(crate) fn cold(bed: &Bed) -> Result {
@@ -63,26 +64,35 @@ pub(crate) async fn run_true(sandbox: &Sandbox) -> Result {
     if output.success() { Ok(()) } else { Err(format!("{output:?}").into()) }
 }
 
+pub(crate) fn full_pool(bed: &Bed, spec: &Spec) -> Result<Pool> {
+    Ok(bed.runtime.block_on(Pool::new(&bed.client, spec.clone(), POOL_SIZE))?)
+}
+
+/// From asking for a sandbox until its first command's result. The pool is full again on return.
+pub(crate) fn first_command(bed: &Bed, spec: &Spec, pool: Option<&Pool>) -> Result<Duration> {
+    bed.runtime.block_on(async {
+        let began = Instant::now();
+        let sandbox = match pool {
+            Some(pool) => pool.take().await?,
+            None => bed.client.create(spec.clone()).await?,
+        };
+        run_true(&sandbox).await?;
+        let took = began.elapsed();
+        sandbox.destroy().await?;
+        while let Some(pool) = pool
+            && pool.ready().await < POOL_SIZE
+        {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(took)
+    })
+}
+
 pub(crate) fn warm(bed: &Bed) -> Result {
-    const SIZE: usize = 4;
-    let pool = bed.runtime.block_on(Pool::new(&bed.client, bed.spec(), SIZE))?;
-    let attempt = |from_pool: bool| {
-        bed.runtime.block_on(async {
-            let began = Instant::now();
-            let sandbox =
-                if from_pool { pool.take().await? } else { bed.client.create(bed.spec()).await? };
-            run_true(&sandbox).await?;
-            let took = began.elapsed();
-            sandbox.destroy().await?;
-            while pool.ready().await < SIZE {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
-            Ok(took)
-        })
-    };
+    let (spec, pool) = (bed.spec(), full_pool(bed, &bed.spec())?);
     let [warm, _, bwrap] = Race::new("Library: create and first command")
-        .with_own_clock("pinfold, warm pool", || attempt(true))
-        .with_own_clock("pinfold, cold", || attempt(false))
+        .with_own_clock("pinfold, warm pool", || first_command(bed, &spec, Some(&pool)))
+        .with_own_clock("pinfold, cold", || first_command(bed, &spec, None))
         .with("bubblewrap", || finish(&mut bed.bwrap_run()))
         .run(ROUNDS, REST)?;
     target("warm, against bubblewrap", bwrap / warm, 3.0);

@@ -4,6 +4,8 @@
 //! with an `image` and `modules/RELEASE`, which saves downloading the distribution's.
 
 mod harness;
+#[path = "vm/own.rs"]
+mod own;
 
 use std::env;
 use std::path::PathBuf;
@@ -11,7 +13,7 @@ use std::path::PathBuf;
 use pinfold::KernelSource;
 
 fn main() -> harness::Outcome {
-    harness::run(tokio::runtime::Runtime::new()?, "vm", &[], async |target| {
+    harness::run(tokio::runtime::Runtime::new()?, "vm", own::CASES, async |target| {
         target.emulate = env::var_os("PINFOLD_TEST_KVM").is_none_or(|value| value != "1");
         target.slow |= target.emulate;
         let source =
