@@ -61,6 +61,8 @@ keywords! {
         Stdin = "stdin",
         /// Commands on a terminal.
         Terminal = "terminal",
+        /// A command can open its terminal as `/dev/tty`, as prompts for a password do.
+        DevTty = "dev-tty",
         /// Signals to a running command.
         Signal = "signal",
         /// Following a command's log from an offset.
@@ -87,6 +89,14 @@ keywords! {
         Timeout = "timeout",
         /// Locks on the files of a mount or volume hold between sandboxes, and against the host.
         SharedLocks = "shared-locks",
+        /// Sandboxes that map the same file share its pages, as SQLite's write-ahead log needs.
+        SharedMappings = "shared-mappings",
+        /// Set-id bits and file capabilities take effect, as `sudo` needs.
+        SetId = "set-id",
+        /// Setting and listing the extended attributes of files.
+        Xattrs = "xattrs",
+        /// Named pipes are stored like other files, and so show in a diff and outlast a stop.
+        StoredPipes = "stored-pipes",
         /// Snapshots, forks and pauses to disk that keep running processes and their memory.
         MemorySnapshot = "memory-snapshot",
         /// Running with emulated CPUs, where there is no KVM.

@@ -48,10 +48,14 @@ impl Engine for Gvisor {
     }
 
     fn adapt(&self, capabilities: &mut Capabilities) {
+        use Feature::{
+            DevTty, ProtectedGuest, SetId, SharedLocks, SharedMappings, StoredPipes, Xattrs,
+        };
         capabilities.isolation = Isolation::UserspaceKernel;
         capabilities.options = &[DISK_RESERVE, MEMORY_RESERVE, PLATFORM];
-        capabilities.features.remove(&Feature::ProtectedGuest);
-        capabilities.features.remove(&Feature::SharedLocks);
+        let lacking =
+            [DevTty, ProtectedGuest, SharedLocks, SharedMappings, SetId, Xattrs, StoredPipes];
+        capabilities.features.retain(|feature| !lacking.contains(feature));
         // gVisor counts them itself.
         capabilities.offer(Feature::PidsLimit, None);
     }

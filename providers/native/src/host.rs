@@ -90,6 +90,7 @@ impl Host {
             Feature::Stop,
             Feature::Stdin,
             Feature::Terminal,
+            Feature::DevTty,
             Feature::Signal,
             Feature::Attach,
             Feature::Watch,
@@ -100,6 +101,10 @@ impl Host {
             Feature::Port,
             Feature::Timeout,
             Feature::SharedLocks,
+            Feature::SharedMappings,
+            Feature::SetId,
+            Feature::Xattrs,
+            Feature::StoredPipes,
         ];
         let mut capabilities = Capabilities::new(Isolation::Container, always);
         capabilities.options = &[DISK_RESERVE, MEMORY_RESERVE];

@@ -20,6 +20,7 @@ pub(super) const CASES: &[Case] = cases![
     apply_keeps_to_its_path_and_its_mounts[Diff, MountCow, MountRo],
     apply_follows_no_link[Diff, MountCow],
     apply_makes_no_set_id_or_special_file[Diff, MountCow],
+    apply_names_the_special_files_that_it_leaves_out[Diff, MountCow, StoredPipes],
     apply_works_in_read_only_directories[Diff, MountCow],
     apply_as_root_keeps_owners[Diff, MountCow],
     apply_can_follow_more_work[Diff, MountCow],
@@ -179,9 +180,13 @@ async fn apply_follows_no_link(bed: &Bed) -> Checked {
 async fn apply_makes_no_set_id_or_special_file(bed: &Bed) -> Checked {
     let project = Project::new(bed, "touch old; chmod 4755 old").await?;
     project.sandbox.attempt("mkdir dir; touch new; chmod 6755 new dir; echo x >old").await?;
-    let applied = project.work("mkfifo pipe").await?;
-    same(left_out(&applied, Omission::Special), "pipe")?;
+    project.work("mkfifo pipe").await?;
     same((&*bed.names("project")?, &*project.host("find . -perm /6000")?), ("dir new old", ""))
+}
+
+async fn apply_names_the_special_files_that_it_leaves_out(bed: &Bed) -> Checked {
+    let applied = Project::new(bed, "touch old").await?.work("mkfifo pipe").await?;
+    same(left_out(&applied, Omission::Special), "pipe")
 }
 
 async fn apply_works_in_read_only_directories(bed: &Bed) -> Checked {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::{select, try_join_all};
-use pinfold::{Command, CommandId, ErrorKind, Outcome, Sandbox, TerminalSize};
+use pinfold::{Command, CommandId, ErrorKind, Outcome, Output, Sandbox, TerminalSize};
 
 use crate::{Bed, Case, Checked, Probe, cases, ensure, read_until, refused, same};
 
@@ -26,6 +26,7 @@ pub(super) const CASES: &[Case] = cases![
     signals_reach_the_process_group[Signal],
     input_stays_open_for_the_next_attachment[Stdin, Attach],
     unread_input_does_not_block_the_result[Stdin],
+    terminal_opens_as_dev_tty[Terminal, DevTty],
     terminal_has_a_size_that_can_change[Terminal, Stdin],
     terminal_turns_ctrl_c_into_a_signal[Terminal, Stdin],
     terminal_output_is_complete[Terminal],
@@ -191,8 +192,13 @@ async fn arguments_arrive_exactly(bed: &Bed) -> Checked {
 
 async fn signals_start_at_their_defaults(bed: &Bed) -> Checked {
     let sandbox = bed.sandbox().await?;
-    let masks = Command::from(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]);
-    same(sandbox.text(masks).await?, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000")?;
+    // Not every kernel shows the masks, so the signals that programs count on are tried too.
+    let masks = Command::from(["sed", "-nE", "/^Sig(Blk|Ign):.*[1-9a-f]/p", "/proc/self/status"]);
+    same(sandbox.text(masks).await?, "")?;
+    for signal in [1, 2, 10, 12, 13, 14, 15] {
+        let Output { outcome, .. } = sandbox.attempt(&format!("kill -{signal} $$")).await?;
+        same(outcome, Outcome::Signaled(signal))?;
+    }
     same(sandbox.sh("umask").await?, "0022")
 }
 
@@ -264,10 +270,16 @@ async fn type_in(input: &mut Option<Box<dyn pinfold::Input>>, text: &'static str
     Ok(input.write(text.into()).await?)
 }
 
+async fn terminal_opens_as_dev_tty(bed: &Bed) -> Checked {
+    let size = TerminalSize { rows: 31, columns: 97 };
+    let command = Command::shell("stty size </dev/tty >/dev/tty").terminal(size);
+    same(bed.sandbox().await?.text(command).await?, "31 97")
+}
+
 async fn terminal_has_a_size_that_can_change(bed: &Bed) -> Checked {
     let sandbox = bed.sandbox().await?;
     let script = "trap 'stty size; exit' WINCH; [ -t 0 -a -t 1 -a -t 2 -a -n \"$TERM\" ] || exit
-        stty size >/dev/tty; while :; do sleep 0.1; done";
+        stty size; while :; do sleep 0.1; done";
     let command = Command::shell(script).stdin().terminal(TerminalSize { rows: 31, columns: 97 });
     let mut process = sandbox.spawn(command).await?;
     read_until(&mut process, "31 97\r\n").await?;

@@ -15,10 +15,10 @@ pub(super) const CASES: &[Case] = cases![
     cannot_be_slowed_or_limited[ProtectedGuest],
     cannot_be_rewritten[ProtectedGuest],
     cannot_be_hung_on_a_locked_pipe[ProtectedGuest],
-    answers_under_a_fork_bomb[ProtectedGuest, PidsLimit],
-    answers_under_cpu_spinners[ProtectedGuest],
-    answers_under_many_small_memory_hogs[ProtectedGuest, MemoryLimit],
-    answers_with_shared_memory_full[ProtectedGuest, MemoryLimit],
+    answers_under_a_fork_bomb[PidsLimit],
+    answers_under_cpu_spinners,
+    answers_under_many_small_memory_hogs[MemoryLimit],
+    answers_with_shared_memory_full[MemoryLimit],
 ];
 
 /// Checks that the guest works, and is the one that ran the earlier commands.
@@ -66,6 +66,9 @@ refused("os.sched_setscheduler(guest, os.SCHED_IDLE, os.sched_param(0))")
 refused("os.sched_setaffinity(guest, [min(os.sched_getaffinity(0))])")
 refused("resource.prlimit(guest, resource.RLIMIT_NOFILE, (3, 3))")
 refused("os.write(os.open(f'/proc/{guest}/oom_score_adj', os.O_WRONLY), b'1000')")
+# Either would outrank the guest.
+refused("os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))")
+refused("os.setpriority(os.PRIO_PROCESS, 0, -20)")
 nice = os.getpriority(os.PRIO_PROCESS, guest)
 try: os.setpriority(os.PRIO_USER, 0, 19)
 except OSError: pass
@@ -134,11 +137,8 @@ async fn answers_under_cpu_spinners(bed: &Bed) -> Checked {
     let sandbox = bed.sandbox().await?;
     let script = "for i in $(seq 8); do (while :; do :; done) & done; echo ready; wait";
     let spinners = sandbox.launch(Command::shell(script)).await?;
-    // A real-time spinner would outrank the guest.
-    let realtime = "refused('os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))')";
-    sandbox.denies(&["renice -n -20 $$"]).await?;
+    is_unharmed(&sandbox).await?;
     spinners.handle().kill().await?;
-    sandbox.python(realtime).await?;
     is_unharmed(&sandbox).await
 }
 

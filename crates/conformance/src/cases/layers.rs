@@ -14,7 +14,8 @@ pub(super) const CASES: &[Case] = cases![
     an_images_settings_hold_everywhere_and_yield_in_order[OciImage, Terminal, Pause, Stop, Snapshot],
     whiteouts_opaque_directories_and_hard_links_stack_up[OciImage],
     modes_survive_and_the_image_can_be_deleted[OciImage],
-    owners_and_capabilities_survive[OciImage, ManyUsers],
+    owners_and_set_id_bits_survive[OciImage, ManyUsers],
+    file_capabilities_take_effect[OciImage, ManyUsers, SetId],
     an_image_of_one_static_binary_works[OciImage],
     an_images_links_do_not_lead_to_the_host[OciImage, MountRo],
     the_deepest_image_starts_and_its_snapshot_is_shallower[OciImage, Snapshot],
@@ -166,13 +167,8 @@ async fn modes_survive_and_the_image_can_be_deleted(bed: &Bed) -> Checked {
     refused(bed.client().images().inspect(&bed.name("image")).await, ErrorKind::NotFound).map(drop)
 }
 
-async fn owners_and_capabilities_survive(bed: &Bed) -> Checked {
-    let mut able = file("able/chown", 0o755, busybox()?);
-    // Version 2, effective, with CAP_CHOWN.
-    let capability = [0x0200_0001u32, 1, 0, 0, 0].map(u32::to_le_bytes).concat();
-    able.0.xattrs.push((b"security.capability".into(), capability));
+async fn owners_and_set_id_bits_survive(bed: &Bed) -> Checked {
     let layer = vec![
-        able,
         owned(other("home", 0o700, Kind::Directory), 1234),
         owned(file("home/theirs", 0o6750, ""), 1234),
         owned(file("far", 0o4755, ""), 3_000_000),
@@ -185,7 +181,17 @@ async fn owners_and_capabilities_survive(bed: &Bed) -> Checked {
         same(sandbox.sh(owners).await?, "0:0:755 1234:1234:700 1234:1234:6750 65534:65534:755")?;
         sandbox.denies(&["touch /bin/x", "touch /home/x; busybox chown 7 /home/x"]).await?;
     }
-    let sandbox = bed.create(bed.spec().image(bed.name("image"))).await?;
+    Ok(())
+}
+
+async fn file_capabilities_take_effect(bed: &Bed) -> Checked {
+    let mut able = file("able/chown", 0o755, busybox()?);
+    // Version 2, effective, with CAP_CHOWN.
+    let capability = [0x0200_0001u32, 1, 0, 0, 0].map(u32::to_le_bytes).concat();
+    able.0.xattrs.push((b"security.capability".into(), capability));
+    let layer = vec![able, owned(other("home", 0o700, Kind::Directory), 1234)];
+    let spec = load(bed, json!({ "User": "1234:1234" }), &[tools()?, layer]).await??;
+    let sandbox = bed.create(spec).await?;
     same(sandbox.sh("touch /home/x; /able/chown 7 /home/x; stat -c %u /home/x").await?, "7")
 }
 

@@ -9,6 +9,7 @@ pub(super) const CASES: &[Case] = cases![
     defaults_are_bounded_and_honestly_labelled,
     missing_features_are_refused,
     memory_limit_kills_the_hog_and_spares_the_sandbox[MemoryLimit],
+    memory_limit_counts_shared_pages_once_and_hidden_ones_too[MemoryLimit],
     pids_limit_refuses_forks[PidsLimit],
     cpu_limit_shows_in_nproc[CpuLimit],
     cpu_limit_throttles[CpuLimit],
@@ -50,6 +51,21 @@ async fn memory_limit_kills_the_hog_and_spares_the_sandbox(bed: &Bed) -> Checked
         sandbox.attempt(&format!("kill -0 {daemon} && exit 137")).await?.outcome,
         Outcome::Exited(137),
     )
+}
+
+async fn memory_limit_counts_shared_pages_once_and_hidden_ones_too(bed: &Bed) -> Checked {
+    let sandbox = bed.create(bed.spec().memory(128 * MIB)).await?;
+    let shared = "
+held = b'x' * (50 << 20)
+for _ in range(4): os.fork() or (time.sleep(0.5), os._exit(0))
+assert not any(os.wait()[1] for _ in range(4))";
+    sandbox.python(shared).await?;
+    let hidden = "
+file = os.memfd_create('hidden')
+for _ in range(300): os.write(file, bytes(1 << 20))
+time.sleep(5)";
+    let outcome = sandbox.exec(sandbox.python_command(hidden).await?).await?.outcome;
+    same(outcome, Outcome::OutOfMemory { limit: 128 * MIB })
 }
 
 /// Proves, with a bounded number of forks, that the sandbox holds at most `limit` processes.

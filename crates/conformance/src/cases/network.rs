@@ -4,7 +4,7 @@
 use std::io::ErrorKind::WouldBlock;
 
 use futures_util::future::try_join;
-use pinfold::{Action, Amendment, HostName, Rule, Sandbox, Secret};
+use pinfold::{Action, Amendment, Feature, HostName, Rule, Sandbox, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
@@ -17,7 +17,7 @@ pub(super) const CASES: &[Case] = cases![
     hundred_downloads_arrive_whole[NetworkRules],
     each_direction_closes_on_its_own[NetworkRules],
     rules_change_on_a_running_sandbox[NetworkRules],
-    root_inside_cannot_change_the_network[NetworkRules],
+    root_inside_gains_no_way_out[NetworkRules],
     secret_is_only_a_placeholder_inside[Secret],
 ];
 
@@ -64,7 +64,7 @@ impl Host {
 
     async fn hears_nothing_from(self, sandbox: &Sandbox) -> Checked {
         // A transparent gateway takes the connection before it judges it.
-        let script = self.script("refused('peer = connect(); peer.settimeout(20); peer.recv(1)')");
+        let script = self.script("socket.setdefaulttimeout(20); refused('connect().recv(1)')");
         sandbox.python(&script).await?;
         let visitor = self.listener.into_std()?.accept();
         ensure!(visitor.is_err_and(|error| error.kind() == WouldBlock), "the server was reached");
@@ -178,9 +178,20 @@ async fn rules_change_on_a_running_sandbox(bed: &Bed) -> Checked {
     cut.hears_nothing_from(&sandbox).await
 }
 
-async fn root_inside_cannot_change_the_network(bed: &Bed) -> Checked {
+async fn root_inside_gains_no_way_out(bed: &Bed) -> Checked {
     let host = Host::new().await?;
     let sandbox = bed.create(bed.spec().user("0:0").allow(rule(host.port)?)).await?;
+    if bed.offers(Feature::RealRoot) {
+        // The network inside is its own, so it may drop every rule, and that only cuts it off.
+        let flush = "
+import struct
+NETFILTER, BEGIN, DELETE_TABLE, END = 12, 16, 10 << 8 | 2, 17
+batch = (struct.pack('IHHIIBBBB', 20, kind, 1, 0, 0, 0, 0, 0, 10) for kind in (BEGIN, DELETE_TABLE, END))
+socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETFILTER).send(b''.join(batch))";
+        host.hears_from(&sandbox).await?;
+        sandbox.python(flush).await?;
+        return Host::new().await?.hears_nothing_from(&sandbox).await;
+    }
     let script = "
 import fcntl, struct
 assert os.getuid() == 0
@@ -188,7 +199,7 @@ routes = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
 # To add and to delete a link, an address, a route and a routing rule.
 for kind in 16, 17, 20, 21, 24, 25, 32, 33:
     routes.send(struct.pack('IHHIIB15x', 32, kind, 5, 0, 0, socket.AF_INET))
-    assert struct.unpack_from('i', routes.recv(999), 16)[0] == -errno.EPERM, kind
+    assert -struct.unpack_from('i', routes.recv(999), 16)[0] in (errno.EPERM, errno.EACCES), kind
 NETFILTER, SET_FLAGS, REPLACE_TABLE, plain = 12, 0x8914, 64, socket.socket()
 refused('socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETFILTER)')
 refused('plain.setsockopt(socket.IPPROTO_IP, REPLACE_TABLE, bytes(96))', errno.EPERM, errno.ENOPROTOOPT)

@@ -11,6 +11,7 @@ use crate::{Bed, Case, Checked, Probe, cases, ensure, read_until, refused, same}
 pub(super) const CASES: &[Case] = cases![
     a_snapshot_restores_every_kind_of_change[Snapshot],
     a_snapshot_keeps_owners_and_set_id_bits[Snapshot, ManyUsers],
+    a_snapshot_keeps_extended_attributes[Snapshot, Xattrs],
     a_snapshot_keeps_settings_but_no_mount[Snapshot, MountCow, MountRo],
     a_snapshot_is_of_one_moment[Snapshot],
     a_snapshot_leaves_each_state_as_it_was[Snapshot, Pause, Stop, Detach],
@@ -67,13 +68,18 @@ async fn a_snapshot_keeps_owners_and_set_id_bits(bed: &Bed) -> Checked {
     let make =
         "mkdir -m 700 /tree; cd /tree; touch a; ln -s a b; chown -h 1234:99 . a b; chmod 6750 a";
     sandbox.sh(make).await?;
-    sandbox.python("os.setxattr('/tree/a', 'user.note', b'\\0\\n')").await?;
     let copy = restored(bed, &sandbox, "owned").await?;
     same(copy.sh(LISTING).await?, sandbox.sh(LISTING).await?)?;
-    same(copy.python("print(os.getxattr('/tree/a', 'user.note'))").await?, r"b'\x00\n'")?;
     // A mount moves an ordinary caller's ids, and must not move the files'.
     let spec = from(bed, "owned").user("1234:99").mount(bed.dir("m")?, "/m", MountMode::ReadOnly);
     same(bed.create(spec).await?.sh(LISTING).await?, sandbox.sh(LISTING).await?)
+}
+
+async fn a_snapshot_keeps_extended_attributes(bed: &Bed) -> Checked {
+    let sandbox = bed.sandbox().await?;
+    sandbox.python(r"open('/a', 'w'); os.setxattr('/a', 'user.note', b'\0\n')").await?;
+    let copy = restored(bed, &sandbox, "noted").await?;
+    same(copy.python("print(os.getxattr('/a', 'user.note'))").await?, r"b'\x00\n'")
 }
 
 async fn a_snapshot_keeps_settings_but_no_mount(bed: &Bed) -> Checked {
@@ -101,10 +107,10 @@ async fn a_snapshot_is_of_one_moment(bed: &Bed) -> Checked {
     let _writer = sandbox.launch(Command::shell(script)).await?;
     sandbox.until("[ -s /z ]").await?;
     for round in ["one", "two", "three"] {
-        let gap = restored(bed, &sandbox, round)
-            .await?
-            .sh("echo $(($(wc -c </a) - $(wc -c </z)))")
-            .await?;
+        // With its memory, the writer would go on in the copy.
+        sandbox.snapshot_files(&bed.name(round)).await?;
+        let copy = bed.create(from(bed, round)).await?;
+        let gap = copy.sh("echo $(($(wc -c </a) - $(wc -c </z)))").await?;
         ensure!(gap == "0" || gap == "1", "the files are {gap} lines apart");
     }
     let size = sandbox.stat("/z").await?.size;

@@ -1,17 +1,35 @@
 //! Named volumes.
 
-use pinfold::{ErrorKind, Prune, Spec, VolumeName};
+use pinfold::{ErrorKind, Prune, Sandbox, Spec, VolumeName};
 
 use crate::{Bed, Case, Checked, Probe, cases, ensure, refused, same};
 
 pub(super) const CASES: &[Case] = cases![
     a_volume_outlives_sandboxes_and_stays_out_of_snapshots[Volume, Snapshot],
     a_volume_takes_appends_renames_locks_git_and_sqlite[Volume],
+    a_volumes_locks_hold_between_sandboxes[Volume, SharedLocks],
+    two_sandboxes_share_a_database_with_a_write_ahead_log[Volume, SharedLocks, SharedMappings],
     a_volume_belongs_to_each_sandboxes_user[Volume],
     a_volume_keeps_other_owners_and_can_still_be_removed[Volume, ManyUsers],
     a_read_only_volume_is_really_so[Volume],
     a_volume_in_use_cannot_be_removed[Volume, Stop, Detach],
 ];
+
+const FILL: &str = "
+import sqlite3
+db = sqlite3.connect('db'); db.execute('pragma journal_mode=wal')
+db.execute('create table t as select 42'); db.commit()";
+const QUERY: &str = "
+import sqlite3
+print(*sqlite3.connect('db').execute('select * from t'))";
+const LOCK: &str = "
+import fcntl
+lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)";
+const CONTEND: &str = "
+import fcntl
+refused('fcntl.flock(os.open(\"lock\", 0), fcntl.LOCK_EX | fcntl.LOCK_NB)', errno.EAGAIN)";
+const STAY: &str = "
+print('ready'); time.sleep(999)";
 
 fn name(bed: &Bed) -> Checked<VolumeName> {
     Ok(bed.name("data").parse()?)
@@ -19,6 +37,12 @@ fn name(bed: &Bed) -> Checked<VolumeName> {
 
 fn with_volume(bed: &Bed) -> Checked<Spec> {
     Ok(bed.spec().volume(name(bed)?, "/data"))
+}
+
+/// Two sandboxes that work in the same volume.
+async fn sharers(bed: &Bed) -> Checked<(Sandbox, Sandbox)> {
+    let spec = with_volume(bed)?.workdir("/data");
+    Ok((bed.create(spec.clone()).await?, bed.create(spec).await?))
 }
 
 async fn a_volume_outlives_sandboxes_and_stays_out_of_snapshots(bed: &Bed) -> Checked {
@@ -37,8 +61,7 @@ async fn a_volume_outlives_sandboxes_and_stays_out_of_snapshots(bed: &Bed) -> Ch
 }
 
 async fn a_volume_takes_appends_renames_locks_git_and_sqlite(bed: &Bed) -> Checked {
-    let spec = with_volume(bed)?.workdir("/data");
-    let (one, other) = (bed.create(spec.clone()).await?, bed.create(spec).await?);
+    let (one, other) = sharers(bed).await?;
     one.needs("git").await?;
     one.sh("mkdir a; echo 1 >>a/log; echo 2 >>a/log; git init -q a; cd a; git add .; git commit -qm first").await?;
     one.python("os.rename('a', 'b')").await?;
@@ -46,19 +69,22 @@ async fn a_volume_takes_appends_renames_locks_git_and_sqlite(bed: &Bed) -> Check
         other.sh("cat b/log; git -C b status --short; git -C b log --format=%s").await?,
         "1\n2\nfirst",
     )?;
+    let holder = one.launch(one.python_command(&format!("{FILL}{LOCK}{STAY}")).await?).await?;
+    same(one.python(&format!("{CONTEND}{QUERY}")).await?, "(42,)")?;
+    holder.handle().kill().await?;
+    same(other.python(QUERY).await?, "(42,)")
+}
 
-    let hold = "
-import fcntl, sqlite3
-db = sqlite3.connect('db'); db.execute('pragma journal_mode=wal')
-db.execute('create table t as select 42'); db.commit()
-lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)
-print('ready'); time.sleep(999)";
-    let _holder = one.launch(one.python_command(hold).await?).await?;
-    let contend = "
-import fcntl, sqlite3
-refused('fcntl.flock(os.open(\"lock\", 0), fcntl.LOCK_EX | fcntl.LOCK_NB)', errno.EAGAIN)
-print(*sqlite3.connect('db').execute('select * from t'))";
-    same(other.python(contend).await?, "(42,)")
+async fn a_volumes_locks_hold_between_sandboxes(bed: &Bed) -> Checked {
+    let (one, other) = sharers(bed).await?;
+    let _holder = one.launch(one.python_command(&format!("{LOCK}{STAY}")).await?).await?;
+    other.python(CONTEND).await.map(drop)
+}
+
+async fn two_sandboxes_share_a_database_with_a_write_ahead_log(bed: &Bed) -> Checked {
+    let (one, other) = sharers(bed).await?;
+    let _holder = one.launch(one.python_command(&format!("{FILL}{STAY}")).await?).await?;
+    same(other.python(QUERY).await?, "(42,)")
 }
 
 async fn a_volume_belongs_to_each_sandboxes_user(bed: &Bed) -> Checked {

@@ -27,10 +27,14 @@ async fn watchdog_stops_a_writer_and_spares_the_rest(bed: &Bed) -> Checked {
     let (sandbox, too_much) = near_the_reserve(bed).await?;
     let script = "echo ready; until [ -e /dev/shm/go ]; do sleep 0.02; done";
     let bystander = sandbox.launch(Command::shell(script)).await?;
-    let outcome = sandbox.attempt(&format!("head -c {too_much} /dev/zero >/fill")).await?.outcome;
-    let stopped =
-        matches!(&outcome, Outcome::Killed(Some(why)) if why.kind() == ErrorKind::LimitReached);
-    ensure!(stopped, "the writer ended as {outcome:?}");
+    let output = sandbox.attempt(&format!("head -c {too_much} /dev/zero >/fill")).await?;
+    let stopped = match &output.outcome {
+        Outcome::Killed(Some(why)) => why.kind() == ErrorKind::LimitReached,
+        // Where each write passes through pinfold, it can fail instead.
+        Outcome::Exited(1) => output.stderr_text().contains("No space left"),
+        _ => false,
+    };
+    ensure!(stopped, "the writer ended as {output:?}");
     sandbox.sh("sleep 0.2; rm /fill; touch /dev/shm/go").await?;
     same(bystander.output().await?.outcome, Outcome::Exited(0))
 }
@@ -40,7 +44,11 @@ async fn allocation_into_the_reserve_is_refused(bed: &Bed) -> Checked {
     let script = format!(
         "
 fd = os.open('/fill', os.O_CREAT | os.O_WRONLY)
-refused('os.posix_fallocate(fd, 0, {too_much})', errno.ENOSPC)
+allocate = lambda size: call('fallocate', fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+# Where nothing can be allocated ahead, libc writes instead, and is stopped as any writer is.
+try: allocate(4096); expected = errno.ENOSPC
+except OSError: expected = errno.EOPNOTSUPP
+refused('allocate({too_much})', expected)
 os.posix_fallocate(fd, 0, 4096)"
     );
     sandbox.python(&script).await?;
