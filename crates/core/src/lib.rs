@@ -43,7 +43,7 @@ pub use info::{Check, Enforcement, Limit, LimitsInForce, SandboxInfo, State, Sta
 pub use lifetime::{Lifetime, OnTimeout};
 pub use memory::{Memories, Purpose, SavedMemory};
 pub use mount::{Mount, MountMode, VolumeMount};
-pub use outpost::{Activity, Capture, Outpost, inside};
+pub use outpost::{Activity, Capture, HEIRLOOMS, Outpost, inside};
 pub use program::{find_program, system_program};
 pub use provider::{Created, Lease, Provider, Remains};
 pub use rule::{Cidr, HostName, Hosts, Rule};

@@ -28,6 +28,10 @@ pub mod inside {
     pub const TRUST_FILE: &str = "/dev/shm/.pinfold-ca.pem";
 }
 
+/// The files in a [desk](Outpost::desk) that go with saved memory, since processes remember what is in
+/// them: the addresses that stand in for names, and the key of the gateway's authority.
+pub const HEIRLOOMS: [&str; 2] = ["names", "authority.key"];
+
 /// All that a sandbox tries to send out. Once this is dropped, its attempts fail.
 #[async_trait]
 pub trait Capture: Send + Sync {
@@ -67,6 +71,12 @@ pub trait Outpost: Send + Sync {
 
     /// Looks for signs of life. Looking is not one.
     async fn activity(&self, id: &SandboxId) -> Result<Activity>;
+
+    /// How long it has run since the host last paused it or held it still, by the host's own word.
+    /// Needed without [`Feature::ProtectedGuest`](crate::Feature::ProtectedGuest).
+    fn undisturbed_for(&self, _id: &SandboxId) -> Duration {
+        Duration::ZERO
+    }
 
     /// Whether it has tried to reach a network while it had none, since this was last asked.
     async fn missed_a_network(&self, id: &SandboxId) -> Result<bool>;

@@ -68,6 +68,11 @@ pub trait Still: Send + Sync {
         Ok(None)
     }
 
+    /// Describes any files that are in none of its layers, and go only with its memory.
+    fn only_with_memory(&self) -> Option<String> {
+        None
+    }
+
     /// Lets it run on. An error means that it did not keep still: trust nothing that was read.
     async fn release(self: Box<Self>) -> Result<()>;
 }

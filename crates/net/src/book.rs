@@ -31,7 +31,11 @@ impl Book {
     pub(crate) fn open(desk: &Path) -> Result<Self> {
         let open = || -> io::Result<Self> {
             let mut options = File::options();
-            let mut file = options.create(true).read(true).write(true).open(desk.join("names"))?;
+            let mut file = options
+                .create(true)
+                .read(true)
+                .write(true)
+                .open(desk.join(pinfold_core::HEIRLOOMS[0]))?;
             let mut content = Vec::new();
             file.read_to_end(&mut content)?;
             let name = |slot| HostName::new(str::from_utf8(slot).ok()?.trim_end());

@@ -9,6 +9,7 @@
 //! files. [`Images`] holds images and snapshots. A [`Pool`] keeps sandboxes ready.
 //! All of it runs on Tokio, with I/O and time enabled.
 
+mod backstop;
 mod bridge;
 mod build;
 mod care;

@@ -23,6 +23,8 @@ pub enum Notice {
     TimedOut(SandboxId, String),
     /// A snapshot is saved or started without processes that it could have had, for this reason.
     FilesOnly(String),
+    /// A snapshot or fork lacks these files, which go only with processes.
+    LeftOut(String),
 }
 
 impl fmt::Display for Notice {
@@ -38,6 +40,9 @@ impl fmt::Display for Notice {
                 )
             }
             Self::NotRestored(id, error) => write!(f, "`{id}` is not wholly restored: {error:#}"),
+            Self::LeftOut(files) => {
+                write!(f, "left out, since it goes only with the processes: {files}")
+            }
             Self::NoKeeper(error) => write!(f, "networks and deadlines are down: {error:#}"),
             Self::TimedOut(id, reason) => write!(f, "`{id}` timed out: {reason}"),
             Self::FilesOnly(reason) => write!(f, "files only, without the processes: {reason}"),

@@ -10,6 +10,7 @@ use pinfold_core::{
     Result, Shortfall, TerminalSize,
 };
 
+use crate::backstop::Backstop;
 use crate::sandbox::Shared;
 use crate::{Collector, Output, hints};
 
@@ -31,6 +32,7 @@ pub struct Process {
     program: Option<OsString>,
     /// Its last output, where the sandbox lacks something that would show there.
     tail: Option<Vec<u8>>,
+    pub(crate) backstop: Option<Backstop>,
 }
 
 /// The means to signal, resize or kill a command from anywhere.
@@ -75,7 +77,7 @@ impl Process {
         program: Option<OsString>,
     ) -> Self {
         let tail = handle.lack_of_users().map(|_| Vec::new());
-        Self { handle, attachment, offset, exit: None, program, tail }
+        Self { handle, attachment, offset, exit: None, program, tail, backstop: None }
     }
 
     /// The command's id.
@@ -121,7 +123,14 @@ impl Process {
             }
             let broken =
                 || Error::new(ErrorKind::Disconnected, "the command's log ended before it did");
-            let event = self.attachment.events.try_next().await?.ok_or_else(broken)?;
+            let next = self.attachment.events.try_next();
+            let event = match &mut self.backstop {
+                Some(backstop) => Box::pin(backstop.wait(&self.handle.sandbox, next))
+                    .await?
+                    .unwrap_or_else(|exit| Ok(Some(Event::Ended(exit)))),
+                None => next.await,
+            };
+            let event = event?.ok_or_else(broken)?;
             let len = match &event {
                 Event::Output(_, bytes) => {
                     if let Some(tail) = &mut self.tail {

@@ -2,11 +2,13 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use pinfold_core::{
-    Bytes, Capabilities, Command, CommandId, CommandInfo, Connection, Created, Error, ErrorKind,
-    Feature, Lease, Lifetime, Remains, Result, SandboxId, SandboxInfo, Spec, State, Stats,
+    Attachment, Bytes, Capabilities, Command, CommandId, CommandInfo, Connection, Created, Error,
+    ErrorKind, Event, Feature, Lease, Lifetime, Remains, Result, SandboxId, SandboxInfo, Spec,
+    State, Stats,
 };
 use tokio::sync::OnceCell;
 
+use crate::backstop::Backstop;
 use crate::changes::census::Census;
 use crate::registry::Backend;
 use crate::ward::desk;
@@ -157,8 +159,21 @@ impl Sandbox {
         if !self.is_owned() {
             self.shared.client.revive_keeper().await;
         }
-        let attachment = self.shared.connection().await?.spawn(&id, &command).await?;
-        Ok(Process::new(self.process(id), attachment, 0, command.argv.into_iter().next()))
+        let mut backstop = Backstop::new(&self.shared, command.timeout);
+        let spawning = async { self.shared.connection().await?.spawn(&id, &command).await };
+        let attachment = match &mut backstop {
+            Some(backstop) => {
+                Box::pin(backstop.wait(&self.shared, spawning)).await?.unwrap_or_else(|exit| {
+                    let events = Box::pin(futures_util::stream::iter([Ok(Event::Ended(exit))]));
+                    Ok(Attachment { events, input: None, started: false })
+                })
+            }
+            None => spawning.await,
+        };
+        let mut process =
+            Process::new(self.process(id), attachment?, 0, command.argv.into_iter().next());
+        process.backstop = backstop;
+        Ok(process)
     }
 
     /// What its image runs when told nothing else: its `ENTRYPOINT` followed by its `CMD`.

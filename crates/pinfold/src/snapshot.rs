@@ -98,6 +98,9 @@ impl Sandbox {
         let (changes, memory) = (changes?, memory?);
         let (has_memory, with_cows) =
             (memory.is_some(), purpose == Purpose::Fork && memory.is_none());
+        if let Some(files) = still.only_with_memory().filter(|_| !has_memory) {
+            self.shared.client.tell(&Notice::LeftOut(files));
+        }
         let mut drafts = Vec::new();
         for mount in spec.mounts.iter().filter(|it| with_cows && it.mode == MountMode::CopyOnWrite)
         {

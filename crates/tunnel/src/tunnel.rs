@@ -193,6 +193,10 @@ impl Tunnel {
     /// Gives each channel that is due a turn, and says whether one could use another at once.
     fn serve(&mut self) -> io::Result<bool> {
         let end = self.hushed_from.unwrap_or(u32::MAX);
+        // The first channels always take what comes, or the far end could not finish its answers.
+        for (_, channel) in self.channels.range_mut(end.min(FIRST_OPENED)..FIRST_OPENED) {
+            channel.deliver(&mut self.outbox);
+        }
         let mut round: Vec<u32> = self.due.range(..end).copied().collect();
         let first = round.partition_point(|number| *number < self.next_due);
         round.rotate_left(first);

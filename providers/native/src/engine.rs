@@ -16,6 +16,9 @@ use crate::Native;
 /// What an engine chose for a sandbox, and must choose again for any that goes on from its memory.
 pub type Facts = BTreeMap<String, String>;
 
+/// The fact, and the option, that names the directories on a machine's own disk.
+pub const LOCAL_DIRS: &str = "local-dirs";
+
 /// A sandbox that is about to start.
 pub struct Request<'a> {
     /// What was asked for.

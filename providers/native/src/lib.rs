@@ -7,6 +7,7 @@ mod cgroups;
 mod clerk;
 mod diagnose;
 mod dialer;
+mod enclosed;
 mod engine;
 mod home;
 mod host;
@@ -39,7 +40,7 @@ use pinfold_image::Store;
 pub use pinfold_native_plan::{Machine, Monitor};
 
 use crate::clerk::Office;
-pub use crate::engine::{Engine, Facts, Outfit, Request};
+pub use crate::engine::{Engine, Facts, LOCAL_DIRS, Outfit, Request};
 use crate::home::Home;
 use crate::host::Host;
 pub use crate::host::{DISK_RESERVE, MEMORY_RESERVE};
@@ -158,13 +159,14 @@ impl Provider for Native {
     }
 
     async fn stats(&self, id: &SandboxId) -> Result<Stats> {
-        self.link(id).await?.stats().await
+        enclosed::in_time(async { self.link(id).await?.stats().await }).await
     }
 
     async fn pause(&self, id: &SandboxId) -> Result<()> {
-        match self.memories().is_some_and(|it| it.is_on_disk(id)) {
-            true => Ok(()),
-            false => self.link(id).await?.pause().await,
+        match self.engine {
+            Some(_) if self.is_on_disk(id) => Ok(()),
+            Some(_) => self.pause_enclosed(id).await.map(drop),
+            None => self.link(id).await?.pause().await,
         }
     }
 

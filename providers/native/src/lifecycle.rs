@@ -23,8 +23,6 @@ use crate::{Native, diagnose};
 
 /// How long a launcher or guest may take to respond before it counts as stalled.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
-/// How long a machine may take to write out what it holds.
-const FLUSHING: Duration = Duration::from_secs(60);
 /// How often to try again when another process is working on the same sandbox.
 const ATTEMPTS: usize = 8;
 /// How many other sandboxes a create looks over for debris, which keeps its cost constant.
@@ -206,19 +204,10 @@ impl Native {
     pub(crate) async fn halt(&self, id: &SandboxId) -> Result<()> {
         // A tied one's warden knows what to keep, and may leave nothing.
         self.describe(id).await?.ok_or_else(|| missing(id))?;
-        if self.engine.is_none() {
-            return self.end(id, Keep::Everything).await;
+        match self.engine {
+            Some(_) => self.stop_enclosed(id).await,
+            None => self.end(id, Keep::Everything).await,
         }
-        let _turn = self.turn(id).await?;
-        self.drop_own_memory(id).await?;
-        // A kernel of its own may hold writes that the host has yet to see.
-        if let Some(holder) = self.home.entry(id)?.and_then(|entry| entry.holder) {
-            let shut_down = async { self.link(id).await?.shut_down().await };
-            if matches!(timeout(PATIENCE, shut_down).await, Ok(Ok(()))) {
-                holder.ends_within(FLUSHING).await;
-            }
-        }
-        self.end(id, Keep::Everything).await
     }
 
     pub(crate) async fn restart(&self, id: &SandboxId) -> Result<()> {
@@ -243,6 +232,9 @@ impl Native {
                 .with_hint(format!(
                     "`pinfold inspect {id}` lists its paths; put the real one back"
                 )));
+            }
+            if !entry.asleep {
+                self.mark_paused(id, false)?;
             }
             let mut record = self.record(id, old.spec.detached())?;
             record.created_ms = old.created_ms;
@@ -282,6 +274,10 @@ impl Native {
             let Some((entry, stream)) = self.settled_entry(id).await? else { return Ok(None) };
             let Some(record) = entry.record() else { return Ok(None) };
             let state = match (stream, &entry.holder) {
+                (Some(_), _) if record.as_ref().is_ok_and(|it| it.engine.is_some()) => {
+                    let Some(state) = Box::pin(self.enclosed_state(id)).await else { continue };
+                    state
+                }
                 (Some(stream), _) => {
                     match timeout(PATIENCE, async {
                         Link::over(transport(stream), self.dialer(id)).await?.is_paused().await

@@ -2,12 +2,16 @@
 
 use std::net::TcpStream;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use pinfold_core::{Activity, Capture, Error, Outpost, Result, SandboxId, async_trait};
 use pinfold_native_plan::Call;
-use pinfold_native_plan::layout::DESK;
+use pinfold_native_plan::layout::{DESK, PORTER, SOCKET};
+use tokio::time::timeout;
 
 use crate::Native;
+use crate::enclosed::in_time;
+use crate::lifecycle::PATIENCE;
 use crate::network::{self, Lender};
 
 #[async_trait]
@@ -24,7 +28,7 @@ impl Outpost for Native {
         }
         // What is sent inside comes out in the porter's namespace, and is captured there.
         let captured = network::capture(Lender::Porter(self, id)).await?;
-        self.call(id, &Call::Capture).await?;
+        in_time(self.call(id, &Call::Capture)).await?;
         Ok(Box::new(captured))
     }
 
@@ -35,7 +39,7 @@ impl Outpost for Native {
         if self.engine.is_none() {
             return network::dial(Lender::greet(self.reach(id).await?).await?, port).await;
         }
-        let [stream] = network::exactly(self.call(id, &Call::Dial(port)).await?.0)?;
+        let [stream] = network::exactly(in_time(self.call(id, &Call::Dial(port))).await?.0)?;
         Ok(stream.into())
     }
 
@@ -43,13 +47,20 @@ impl Outpost for Native {
         self.link(id).await?.activity().await
     }
 
+    fn undisturbed_for(&self, id: &SandboxId) -> Duration {
+        self.since_standstill(id)
+    }
+
     async fn missed_a_network(&self, id: &SandboxId) -> Result<bool> {
-        Ok(self.link(id).await?.unrouted().await? > 0)
+        let asking = async { self.link(id).await?.unrouted().await };
+        Ok(timeout(PATIENCE, asking).await.unwrap_or(Ok(0))? > 0)
     }
 
     async fn ended(&self, id: &SandboxId) {
-        if let Ok(mut guest) = self.reach(id).await {
-            let _ = tokio::io::copy(&mut guest, &mut tokio::io::sink()).await;
+        // A guest behind a second boundary could hang up while its sandbox lives on.
+        let socket = if self.engine.is_some() { PORTER } else { SOCKET };
+        if let Ok(mut stream) = self.dialer(id).reach(socket).await {
+            let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
         }
     }
 }

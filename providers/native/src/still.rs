@@ -16,6 +16,7 @@ use pinfold_wire::decode;
 use tokio::sync::mpsc;
 
 use crate::Native;
+use crate::enclosed::{Standstill, in_time};
 use crate::home::missing;
 use crate::images::Ready;
 use crate::record::Record;
@@ -35,6 +36,7 @@ struct Held {
     /// The guest keeps the workload frozen until this closes.
     link: Option<Link>,
     _image: Option<Ready>,
+    _standstill: Option<Standstill>,
 }
 
 impl Native {
@@ -44,12 +46,13 @@ impl Native {
         let (entry, _) = self.settled_entry(id).await?.ok_or_else(|| missing(id))?;
         let record = entry.record().ok_or_else(|| missing(id))??;
         let image = self.ready(&record.spec).await?;
+        let standstill = self.mark_held(id);
         let link = match &entry.holder {
-            Some(_) => Some(self.link(id).await?),
+            Some(_) => Some(in_time(self.link(id)).await?),
             None => None,
         };
         if let Some(link) = &link {
-            link.hold().await.map_err(|error| match error.kind() {
+            in_time(link.hold()).await.map_err(|error| match error.kind() {
                 ErrorKind::Protocol => error.with_hint(format!(
                     "an older pinfold started it: run `pinfold stop {id}`, which keeps its files"
                 )),
@@ -65,6 +68,7 @@ impl Native {
             record: file,
             link,
             _image: image,
+            _standstill: standstill,
         }))
     }
 }
@@ -126,7 +130,7 @@ impl Still for Held {
     async fn memory(&self, purpose: Purpose) -> Result<Option<Box<dyn SavedMemory>>> {
         let (Self { provider, stored, plan, .. }, durable) = (self, purpose == Purpose::Snapshot);
         let draft = match (&stored.engine, &self.link) {
-            (Some(_), Some(_)) => provider.save(&plan.site.id, stored, durable, true).await?,
+            (Some(_), Some(_)) => provider.save(&plan.site.id, stored, durable, true).await?.0,
             (Some(_), None) if self.asleep => {
                 provider.copy_own_memory(&plan.site.id, stored, durable)?
             }
@@ -144,6 +148,11 @@ impl Still for Held {
             }
         }
         Ok(Some(Box::new(draft)))
+    }
+
+    fn only_with_memory(&self) -> Option<String> {
+        let disk = self.stored.engine.as_ref()?.facts.get(crate::LOCAL_DIRS)?;
+        Some(format!("what is on the machine's own disk, in {disk}"))
     }
 
     async fn release(self: Box<Self>) -> Result<()> {

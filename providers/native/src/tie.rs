@@ -7,6 +7,7 @@ use rustix::process::Signal;
 use tokio::time::timeout;
 
 use crate::dialer::Dialer;
+use crate::enclosed::flush;
 use crate::launcher::Warden;
 use crate::lifecycle::PATIENCE;
 
@@ -24,16 +25,18 @@ pub(crate) struct Tie {
 #[async_trait]
 impl Lease for Tie {
     async fn release(mut self: Box<Self>) -> Result<Remains> {
-        let asks_guest = !self.is_enclosed || self.must_flush;
-        let killed =
-            asks_guest && matches!(timeout(PATIENCE, self.link.shut_down()).await, Ok(Ok(())));
-        if killed && !self.is_enclosed {
+        if self.is_enclosed {
+            let link = async { Ok(self.link.clone()) };
+            if !(self.must_flush && flush(link, &self.warden.process).await) {
+                self.warden.process.signal(Signal::TERM);
+            }
+        } else if matches!(timeout(PATIENCE, self.link.shut_down()).await, Ok(Ok(()))) {
             // The guest is exiting, and the warden will notice.
             self.warden.disown();
             if self.keep == Keep::Nothing {
                 return Ok(Remains::Gone);
             }
-        } else if !(killed && self.warden.process.ends_within(PATIENCE).await) {
+        } else {
             self.warden.process.signal(Signal::TERM);
         }
         self.warden.process.ended().await;

@@ -14,7 +14,7 @@ use pinfold_core::{
     async_trait, system_program,
 };
 pub use pinfold_kernel::Source as KernelSource;
-use pinfold_native::{DISK_RESERVE, Engine, MEMORY_RESERVE, Native, Outfit, Request};
+use pinfold_native::{DISK_RESERVE, Engine, LOCAL_DIRS, MEMORY_RESERVE, Native, Outfit, Request};
 pub use setup::set_up;
 
 /// The name that this provider goes by.
@@ -22,16 +22,22 @@ pub const NAME: &str = "vm";
 
 /// The option that says whether a machine starts from a template, or boots.
 const BOOT: &str = "boot";
-/// The option for the directories that lie on a machine's own disk, with commas between them.
-const LOCAL_DIRS: &str = "local-dirs";
 
 /// The provider. `home` is a directory of its own, beside the native provider's.
 pub fn open(home: &Path) -> Result<impl Provider + use<>> {
-    Native::with_engine(home, Vm { home: home.into() })
+    Native::with_engine(home, Vm::beside(home))
 }
 
 struct Vm {
+    /// Holds the kernels.
     home: PathBuf,
+}
+
+impl Vm {
+    /// Kernels are kept in the native provider's home, which no sandbox can be given.
+    fn beside(own_home: &Path) -> Self {
+        Self { home: own_home.with_file_name(pinfold_native::NAME) }
+    }
 }
 
 fn mkfs() -> Result<PathBuf, Shortfall> {

@@ -10,9 +10,11 @@ use std::time::Duration;
 use pinfold_core::units::MIB;
 use pinfold_core::{Context, Error, ErrorKind, Feature, Result, Spec, find_program, text};
 use pinfold_kernel::Kernel;
-use pinfold_native::{Facts, LAUNCHER, LAUNCHER_DIGEST, Machine, Monitor, Outfit, Request};
+use pinfold_native::{
+    Facts, LAUNCHER, LAUNCHER_DIGEST, LOCAL_DIRS, Machine, Monitor, Outfit, Request,
+};
 
-use crate::{BOOT, LOCAL_DIRS};
+use crate::BOOT;
 
 pub(crate) const EMULATE: &str =
     "`--emulate` runs machines without KVM: slowly, and with a container's isolation";
@@ -94,6 +96,8 @@ pub(crate) fn outfit(
     };
     let facts =
         [(KERNEL, kernel.id), (CPUS, machine.cpus.to_string()), (RAM, machine.ram.to_string())];
+    let on_disk = Vec::from_iter(local_dirs.iter().map(|dir| dir.to_string_lossy())).join(", ");
+    let facts = facts.into_iter().chain((!on_disk.is_empty()).then_some((LOCAL_DIRS, on_disk)));
     Ok(Outfit {
         host_memory: machine.ram.saturating_add(MONITOR_MEMORY),
         host_pids: machine.cpus + 256,
@@ -103,7 +107,7 @@ pub(crate) fn outfit(
         monitor: Monitor::Qemu(machine),
         local_dirs,
         systemd: needs(Feature::Systemd),
-        facts: Facts::from(facts.map(|(name, value)| (name.into(), value))),
+        facts: Facts::from_iter(facts.map(|(name, value)| (name.into(), value))),
     })
 }
 

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::net::TcpListener;
 
-use pinfold::{Command, MountMode};
+use pinfold::{Command, Feature, MountMode};
 
-use crate::{Bed, Case, Checked, Probe, cases, ensure, same};
+use crate::{Bed, Case, Checked, Probe, Stop, cases, ensure, same};
 
 pub(super) const CASES: &[Case] = cases![
     host_files_are_unseen,
@@ -16,6 +16,7 @@ pub(super) const CASES: &[Case] = cases![
     network_is_its_own_loopback,
     sandboxes_share_no_process_or_port,
     pinfolds_state_is_hidden_inside_a_mount[MountRo],
+    pinfolds_state_cannot_be_moved_aside[MountRw],
 ];
 
 async fn host_files_are_unseen(bed: &Bed) -> Checked {
@@ -67,7 +68,11 @@ async fn host_descriptors_are_unseen(bed: &Bed) -> Checked {
 
 async fn host_terminal_is_out_of_reach(bed: &Bed) -> Checked {
     let sandbox = bed.sandbox().await?;
-    sandbox.denies(&["true </dev/tty", "ls /dev/pts/[0-9]*", "ls /dev/console"]).await
+    // A machine has a console of its own.
+    if !bed.offers(Feature::RealRoot) {
+        sandbox.denies(&["ls /dev/console"]).await?;
+    }
+    sandbox.denies(&["true </dev/tty", "ls /dev/pts/[0-9]*"]).await
 }
 
 async fn network_is_its_own_loopback(bed: &Bed) -> Checked {
@@ -111,4 +116,17 @@ async fn pinfolds_state_is_hidden_inside_a_mount(bed: &Bed) -> Checked {
     let sandbox = bed.create(bed.spec().mount(home, "/state", MountMode::ReadOnly)).await?;
     let found = Command::from(["find", "/state", "-mindepth", "2", "-print", "-quit"]);
     same(sandbox.text(found).await?, "")
+}
+
+/// Or the workload could put a home of its own there, with a launcher for the host to run.
+async fn pinfolds_state_cannot_be_moved_aside(bed: &Bed) -> Checked {
+    let home = bed.client().home();
+    let (above, name) =
+        home.parent().zip(home.file_name()).ok_or_else(|| Stop::failed("it is `/`"))?;
+    let sandbox = bed.create(bed.spec().mount(above, "/above", MountMode::ReadWrite)).await?;
+    let inside = std::path::Path::new("/above").join(name);
+    // What is moved goes straight back, since other cases are using it.
+    let script = "for dir in \"$1\" \"$1/native\" \"$1/store\"; do
+        if mv -T \"$dir\" \"$dir.aside\"; then mv -T \"$dir.aside\" \"$dir\"; echo \"$dir\"; fi; done";
+    same(sandbox.text(Command::from(["sh", "-c", script, "sh"]).arg(inside)).await?, "")
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
 use pinfold::MountMode::{CopyOnWrite, ReadOnly, ReadWrite};
-use pinfold::{ErrorKind, Remains, State};
+use pinfold::{ErrorKind, Feature, Remains, State};
 
 use crate::{Bed, Case, Checked, Probe, cases, ensure, refused, same};
 
@@ -162,7 +162,10 @@ async fn nested_mounts_keep_their_own_modes(bed: &Bed) -> Checked {
         .mount(bed.path("project"), "/w", ReadWrite);
     let sandbox = bed.create(spec).await?;
     sandbox.sh("touch /w/file /w/scratch/file").await?;
-    sandbox.denies(&["touch /w/.git/hook", "mv /w/.git /w/aside", "umount /w/.git"]).await?;
+    // Root of a kernel of its own can take a mount off, and must gain nothing by that.
+    let unmounted = sandbox.attempt("umount /w/.git").await?.success();
+    ensure!(!unmounted || bed.offers(Feature::RealRoot), "it took a mount off");
+    sandbox.denies(&["touch /w/.git/hook", "mv /w/.git /w/aside", "rmdir /w/.git"]).await?;
     same(bed.names("project")?, ".git file scratch")?;
     same(bed.names("project/.git")? + &bed.names("project/scratch")? + &bed.names("scratch")?, "")
 }

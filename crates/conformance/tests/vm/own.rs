@@ -2,12 +2,15 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use pinfold::{ErrorKind, Isolation, Prune, Sandbox, Spec, State};
+use futures_util::future::join;
+use pinfold::{ErrorKind, Isolation, Outcome, Prune, Sandbox, Spec, State};
 use pinfold_conformance::{
     Bed, Case, Checked, Probe, Stop, cases, ensure, eventually, refused, same,
 };
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::time::sleep;
 
 use crate::harness::traces::{cgroups, entries};
 
@@ -17,6 +20,7 @@ pub(crate) const CASES: &[Case] = cases![
     emulation_is_reported_and_is_no_vm,
     the_monitor_has_no_privilege_and_no_files,
     a_killed_monitor_loses_no_file,
+    a_guest_that_is_taken_over_holds_nobody_up,
     a_cold_boot_gives_the_same_machine,
     a_snapshots_memory_goes_with_it,
 ];
@@ -104,7 +108,9 @@ async fn the_monitor_has_no_privilege_and_no_files(bed: &Bed) -> Checked {
             "it shares our {namespace} namespace"
         );
     }
-    for path in ["home", "root", "var", "etc/passwd", "trees", bed.mark()] {
+    for path in
+        ["home", "root", "var", "etc/passwd", "trees/0", "proc/1", "resume/memory", bed.mark()]
+    {
         ensure!(!monitor.join("root").join(path).exists(), "it sees /{path}");
     }
     // Every machine of this size starts from the same file.
@@ -144,4 +150,23 @@ async fn a_snapshots_memory_goes_with_it(bed: &Bed) -> Checked {
     bed.client().prune(Prune::default()).await?;
     ensure!(!memory.exists(), "the memory is still there");
     Ok(())
+}
+
+async fn a_guest_that_is_taken_over_holds_nobody_up(bed: &Bed) -> Checked {
+    let sandbox = bed.create(bed.spec().detached()).await?;
+    let script = "
+open('/file', 'w').write('kept')
+PTRACE_ATTACH = 16
+call('ptrace', PTRACE_ATTACH, 1, None, None)
+time.sleep(999)";
+    let command = sandbox.python_command(script).await?.timeout(Duration::from_secs(15));
+    let watching = async {
+        sleep(Duration::from_secs(20)).await;
+        same(sandbox.inspect().await?.state, State::Running)
+    };
+    let (output, watched) = join(sandbox.exec(command), watching).await;
+    watched?;
+    same((output?.outcome, sandbox.inspect().await?.state), (Outcome::TimedOut, State::Stopped))?;
+    sandbox.start().await?;
+    same(sandbox.read("/file").await?, b"kept")
 }

@@ -121,8 +121,13 @@ impl Client {
 impl Promise<'_> {
     /// Has the request carried out, by another keeper if this one has died meanwhile.
     pub(crate) async fn keep(mut self) -> Result<Care> {
-        if let Ok(answer) = self.line.call(&true).await {
-            return answer;
+        if let Ok(answer) = self.line.call::<Result<Care>>(&true).await {
+            return answer.map_err(|error| match error.to_string().contains("provider") {
+                true if error.kind() == ErrorKind::InvalidInput => error
+                    .with_cause("the keeper that is running is from an older pinfold")
+                    .with_hint("end it with `pkill -x pinfold-keeper`; the next call restores all but secrets"),
+                _ => error,
+            });
         }
         self.client.announce(&self.errand).await?.call(&true).await.map_err(unreachable)?
     }

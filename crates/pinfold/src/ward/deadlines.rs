@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pinfold_core::units::{format_duration, now_ms};
-use pinfold_core::{Activity, Lifetime, OnTimeout, Result, State};
+use pinfold_core::{Activity, Feature, Lifetime, OnTimeout, Result, State};
 use tokio::time::{Instant, timeout};
 
 use super::{PATIENCE, Ward};
@@ -107,7 +107,7 @@ impl Ward {
     /// Whatever fails here is tried again at the next sweep.
     async fn expire(&mut self, reason: String) {
         let shared = self.sandbox.shared.clone();
-        let (provider, action) = (&shared.backend.provider, self.info.spec.on_timeout);
+        let (provider, mut action) = (&shared.backend.provider, self.info.spec.on_timeout);
         if self.info.spec.lifetime == Lifetime::Tied && self.state.timed_out.is_none() {
             if action != OnTimeout::Pause {
                 let _ = shared.timed_out.set(self.sandbox.audit(0).await.unwrap_or_default());
@@ -121,7 +121,14 @@ impl Ward {
         }
         let done = match action {
             OnTimeout::Stop => provider.stop(&shared.id).await,
-            OnTimeout::Pause => provider.pause(&shared.id).await,
+            OnTimeout::Pause => match provider.pause(&shared.id).await {
+                // A workload that keeps its guest from obeying must not gain time by that.
+                Err(_) if !provider.capabilities().meets(Feature::ProtectedGuest) => {
+                    action = OnTimeout::Stop;
+                    provider.stop(&shared.id).await
+                }
+                paused => paused,
+            },
             OnTimeout::Destroy => self.sandbox.destroy().await,
         };
         match (done, action) {

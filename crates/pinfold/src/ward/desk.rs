@@ -12,7 +12,7 @@ use pinfold_tree::Staged;
 use serde::{Deserialize, Serialize};
 
 const STATE: &str = "state.json";
-const KEY: &str = "authority.key";
+const KEY: &str = pinfold_core::HEIRLOOMS[1];
 const FORMAT: u32 = 1;
 
 /// What has changed since the sandbox's spec was written.

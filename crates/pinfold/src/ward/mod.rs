@@ -186,6 +186,10 @@ impl Ward {
     }
 
     fn follow_state(&mut self) {
+        // On disk it has nothing to look after, and a stop would only cost it its processes.
+        if self.info.state == State::Paused && self.sandbox.is_on_disk() {
+            self.info.state = State::Stopped;
+        }
         if self.run.is_none() && matches!(self.info.state, State::Running | State::Paused) {
             let shared = self.sandbox.shared.clone();
             // A task, so that it watches this run of the sandbox from now on.

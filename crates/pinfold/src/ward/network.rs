@@ -167,7 +167,8 @@ impl Ward {
         let authority = self.authority()?;
         let install = async {
             let inside = self.sandbox.shared.backend.provider.connect(self.sandbox.id()).await?;
-            install_trust(&*inside, authority.as_ref().map_or("", Authority::as_pem), host).await
+            let own = authority.as_ref().map_or("", Authority::as_pem);
+            install_trust(&*inside, own, host, self.info.spec.origin.resumes).await
         };
         let failure = |cause| {
             Error::new(ErrorKind::Io, format!("cannot write `{}`", inside::TRUST_FILE))
@@ -263,11 +264,17 @@ fn check_namespace(expected: Option<u64>) -> Result<()> {
 }
 
 /// Gives the sandbox a bundle of its image's authorities, the gateway's and the company's, unless it
-/// has one. An image with none gets the host's.
-async fn install_trust(inside: &dyn Connection, own: &str, host: &Authorities) -> Result<()> {
+/// has one of its own. An image with none gets the host's.
+async fn install_trust(
+    inside: &dyn Connection,
+    own: &str,
+    host: &Authorities,
+    is_heir: bool,
+) -> Result<()> {
     let path = Path::new(inside::TRUST_FILE);
     match inside.stat(path).await {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Ok(_) if is_heir => {}
         // Or it is paused, and so got one when it started.
         _ => return Ok(()),
     }

@@ -70,6 +70,12 @@ pub(crate) fn unshare_network() -> io::Result<()> {
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }
 
+/// Gives the calling thread a copy of its mount namespace.
+pub(crate) fn unshare_mounts() -> io::Result<()> {
+    // SAFETY: this flag touches neither memory nor descriptors.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNS) }).map(drop)
+}
+
 /// Brings up `lo` in the network namespace of `socket`.
 pub(crate) fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: all zeroes is a valid `ifreq`, which is what the request reads.

@@ -8,12 +8,14 @@ mod start;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use pinfold_core::{
-    Context, Digest, Error, ErrorKind, Memories, Result, SandboxId, SavedMemory, Spec, async_trait,
+    Context, Digest, Error, ErrorKind, HEIRLOOMS, Memories, Result, SandboxId, SavedMemory, Spec,
+    async_trait,
 };
-use pinfold_native_plan::layout::WORK;
+use pinfold_native_plan::layout::{DESK, WORK};
 use pinfold_native_plan::{Call, Saving, saved};
 use serde::{Deserialize, Serialize};
 
@@ -56,12 +58,30 @@ impl Note {
     }
 }
 
-/// Memory in the scratch space. Unless it is named, the next sweep removes it.
+/// Memory in the scratch space. Unless it is named, it is removed.
 pub(crate) struct Draft {
     office: Office,
     dir: PathBuf,
     is_durable: bool,
-    _lock: Lock,
+    lock: Option<Lock>,
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Some(lock) = self.lock.take().filter(|_| self.dir.exists()) {
+            let _ = self.office.discard(&self.dir, lock);
+        }
+    }
+}
+
+/// Copies what saved processes rely on from one desk to another, and returns the copies.
+fn pass_on(from: &Path, to: &Path) -> io::Result<Vec<File>> {
+    let copy = |name: &str| {
+        make_private(to)?;
+        fs::copy(from.join(name), to.join(name))?;
+        File::open(to.join(name))
+    };
+    HEIRLOOMS.into_iter().filter(|name| from.join(name).exists()).map(copy).collect()
 }
 
 impl Draft {
@@ -109,7 +129,7 @@ impl Office {
 }
 
 impl Native {
-    fn draft_memory(&self, record: &Record, is_durable: bool) -> Result<Draft> {
+    fn draft_memory(&self, id: &SandboxId, record: &Record, is_durable: bool) -> Result<Draft> {
         let engine =
             record.engine.clone().ok_or_else(|| Error::new(ErrorKind::Unsupported, FAILURE))?;
         let note = Note {
@@ -120,32 +140,32 @@ impl Native {
         };
         let office = self.office();
         let draft = || -> io::Result<Draft> {
-            let (dir, _lock) =
+            let (dir, lock) =
                 office.draft(SandboxId::random().as_str())?.ok_or(io::ErrorKind::ResourceBusy)?;
             let mut file = File::create_new(dir.join(NOTE))?;
             file.write_all(&serde_json::to_vec(&note)?)?;
-            if is_durable {
-                file.sync_all()?;
-            }
-            Ok(Draft { office, dir, is_durable, _lock })
+            let heirlooms = pass_on(&self.home.dir(id).join(DESK), &dir.join(DESK))?;
+            heirlooms.iter().chain([&file]).filter(|_| is_durable).try_for_each(File::sync_all)?;
+            Ok(Draft { office, dir, is_durable, lock: Some(lock) })
         };
         draft().context(FAILURE)
     }
 
-    /// Saves a sandbox that is held still. `with_disk` is for memory that leaves its directory.
+    /// Saves a sandbox that is held still, and returns the call too. `with_disk` is for memory that
+    /// leaves its directory.
     pub(crate) async fn save(
         &self,
         id: &SandboxId,
         record: &Record,
         durable: bool,
         with_disk: bool,
-    ) -> Result<Draft> {
-        let draft = self.draft_memory(record, durable)?;
+    ) -> Result<(Draft, UnixStream)> {
+        let draft = self.draft_memory(id, record, durable)?;
         let name = SandboxId::random().to_string();
         let written = self.home.dir(id).join(WORK).join(&name);
-        let _until_taken = self.call(id, &Call::Save(Saving { name, durable, with_disk })).await?;
+        let (_, call) = self.call(id, &Call::Save(Saving { name, durable, with_disk })).await?;
         fs::rename(written, draft.dir.join(saved::STATE)).context(FAILURE)?;
-        Ok(draft)
+        Ok((draft, call))
     }
 
     /// What its engine chose for each sandbox, and for all memory that is kept.

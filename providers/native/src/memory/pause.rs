@@ -13,6 +13,7 @@ use pinfold_native_plan::{Keep, saved};
 use super::{Draft, FAILURE};
 use crate::Native;
 use crate::clerk::blocking;
+use crate::enclosed::in_time;
 use crate::home::{MEMORY, missing};
 use crate::record::Record;
 use crate::scratch::{Lock, Locked};
@@ -24,28 +25,33 @@ impl Native {
         if entry.asleep {
             return Ok(());
         }
-        let (record, link) = (entry.record().ok_or_else(|| missing(id))??, self.link(id).await?);
+        let (record, was_paused) =
+            (entry.record().ok_or_else(|| missing(id))??, self.is_marked_paused(id));
         self.drop_own_memory(id).await?;
-        let was_paused = link.is_paused().await?;
-        link.pause().await?;
+        let link = self.pause_enclosed(id).await?;
         let save = async {
-            link.hold().await?;
-            let draft = self.save(id, &record, true, false).await?;
+            in_time(link.hold()).await?;
+            // A machine stands still for as long as this call lasts, or its disk would move on.
+            let (draft, call) = self.save(id, &record, true, false).await?;
             let dir = self.home.dir(id);
             // The files must survive whatever the memory does.
             blocking(move || {
                 File::open(&dir).and_then(|it| Ok(rustix::fs::syncfs(it)?)).context(FAILURE)?;
-                draft.name(&dir.join(MEMORY))
+                draft.name(&dir.join(MEMORY)).map(|()| call)
             })
             .await
         };
-        if let Err(error) = save.await {
-            if !was_paused && self.drop_own_memory(id).await.is_ok() {
-                let _ = link.resume().await;
-            }
-            return Err(error);
+        match save.await {
+            Ok(_call) => self.end(id, Keep::Everything).await,
+            Err(error) if was_paused => Err(error),
+            Err(error) => self.run_on(id).await.and(Err(error)),
         }
-        self.end(id, Keep::Everything).await
+    }
+
+    async fn run_on(&self, id: &SandboxId) -> Result<()> {
+        self.drop_own_memory(id).await?;
+        in_time(async { self.link(id).await?.resume().await }).await?;
+        self.mark_paused(id, false)
     }
 
     /// Resumes a sandbox that has an engine, from disk if need be.
@@ -54,8 +60,7 @@ impl Native {
         if self.home.entry(id)?.is_some_and(|entry| entry.asleep) {
             self.restart(id).await?;
         }
-        self.drop_own_memory(id).await?;
-        self.link(id).await?.resume().await
+        self.run_on(id).await
     }
 
     /// Only one process at a time may put a sandbox to sleep, wake it or stop it.
@@ -85,14 +90,12 @@ impl Native {
         record: &Record,
         durable: bool,
     ) -> Result<Draft> {
-        if self.home.dir(id).join(pinfold_native_plan::layout::LOCAL_DISK).exists()
-            || record.spec.limits.disk.is_some()
-        {
+        if record.engine.as_ref().is_some_and(|it| it.facts.contains_key(crate::LOCAL_DIRS)) {
             let message = format!("cannot copy the memory of `{id}` while it is paused to disk");
             return Err(Error::new(ErrorKind::WrongState, message)
                 .with_hint(format!("run `pinfold resume {id}` first")));
         }
-        let draft = self.draft_memory(record, durable)?;
+        let draft = self.draft_memory(id, record, durable)?;
         let state = self.home.dir(id).join(MEMORY).join(saved::STATE);
         link_all(&state, &draft.dir.join(saved::STATE)).context(FAILURE).map(|()| draft)
     }

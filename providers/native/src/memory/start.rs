@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pinfold_core::{Context, Error, ErrorKind, Lifetime, Result, SandboxId, Spec};
+use pinfold_native_plan::layout::DESK;
 use pinfold_native_plan::{Keep, Report};
 
-use super::{Note, TEMPLATES};
+use super::{Note, TEMPLATES, pass_on};
 use crate::home::MEMORY;
 use crate::images::Ready;
 use crate::launcher::Launch;
@@ -62,6 +63,10 @@ impl Native {
         let mut plan = self.plan(id, record, image, restart)?;
         outfit.enclose(&mut plan, memory.as_ref().map(|(dir, _)| dir.clone()));
         let launched = self.begin(id, plan, record.spec.lifetime == Lifetime::Detached).await;
+        if let (Ok(Ok(_)), Some((dir, _)), true) = (&launched, &memory, is_resumed && !restart) {
+            pass_on(&dir.join(DESK), &self.home.dir(id).join(DESK))
+                .context("cannot give the sandbox its gateway's state")?;
+        }
         launched.map_err(|error| match (is_resumed && error.hint().is_none(), restart) {
             (false, _) if memory.is_none() => engine.explain(&record.spec, error),
             (false, _) => error,
@@ -111,7 +116,7 @@ impl Native {
             self.begin(&id, plan, false).await?.map_err(|_| crate::lifecycle::busy(&id))?;
         let draft = self.save(&id, &record, true, false).await;
         self.end(&id, Keep::Nothing).await?;
-        draft?.name(dir)
+        draft?.0.name(dir)
     }
 
     /// Makes room for one more, at the cost of the oldest.

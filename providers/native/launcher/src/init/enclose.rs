@@ -2,15 +2,19 @@
 
 use std::os::unix::net::{UnixListener, UnixStream};
 
+use pinfold_core::units::MIB;
 use pinfold_core::{Context, Result};
 use pinfold_guest::{Cgroup, GuardedDisk, Mark, Workload};
 use pinfold_native_plan::{Enclosure, Plan};
 use rustix::thread::CapabilitySet;
 
-use super::jail::Jail;
+use super::jail::{Jail, place};
 use super::root::Root;
-use super::{join_network, lockdown};
+use super::{join_network, lockdown, mounts};
 use crate::porter::{self, Premises};
+
+/// How far into a reserve the writes may get before the whole sandbox is ended.
+const LEEWAY: u64 = 256 * MIB;
 
 /// A porter that is ready to start.
 pub(super) struct Enclosed {
@@ -30,11 +34,12 @@ pub(super) fn enclose(
 ) -> Result<Enclosed> {
     const LOCKDOWN: &str = "cannot lock the sandbox down";
     let (mut trees, mut disks) = root.share(jail.modules.as_ref().map(|[shown, _]| shown))?;
+    jail.add_trees(&trees).context(LOCKDOWN)?;
     match jail.modules.take() {
         Some([_, modules]) => trees.insert(1, modules),
-        None => jail.add_trees(std::mem::take(&mut trees)),
+        None => trees.clear(),
     }
-    let settings = jail.build()?;
+    let settings = jail.build(plan)?;
     super::root::pivot().context("cannot confine the sandbox's monitor")?;
     join_network(warden).context("the sandbox's warden has died")?;
     match enclosure.monitor.machine() {
@@ -45,7 +50,9 @@ pub(super) fn enclose(
     .context(LOCKDOWN)?;
 
     // Inside, the writers are stopped one by one at the reserve. This is for what gets past that.
-    disks.iter_mut().for_each(|disk| disk.reserve /= 2);
+    let work = mounts::open_place(place::WORK).context(LOCKDOWN)?;
+    disks.push(GuardedDisk { file: work, reserve: plan.disk_reserve });
+    disks.iter_mut().for_each(|disk| disk.reserve -= LEEWAY.min(disk.reserve / 2));
     let key = pinfold_guest::sys::random().context(LOCKDOWN)?;
     let workload = Workload {
         env: Vec::new(),

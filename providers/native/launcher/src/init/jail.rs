@@ -26,7 +26,7 @@ pub(crate) mod place {
     pub(crate) const DISK: &str = "/disk";
     pub(crate) const KERNEL: &str = "/kernel";
     pub(crate) const INITRAMFS: &str = "/initramfs";
-    /// For gVisor: the sandbox's root, and then each mount, by number.
+    /// The sandbox's root, and then its other trees, by number.
     pub(crate) const TREES: &str = "/trees";
 }
 
@@ -90,14 +90,18 @@ impl Jail {
         Ok(())
     }
 
-    /// Shows gVisor the trees of the sandbox's files.
-    pub(super) fn add_trees(&mut self, trees: Vec<OwnedFd>) {
+    /// Adds the trees of the sandbox's files. A porter needs them here although it has descriptors:
+    /// Linux keeps a mount point from being renamed or removed only within the caller's namespace.
+    pub(super) fn add_trees(&mut self, trees: &[OwnedFd]) -> io::Result<()> {
         let places = (0..).map(|number: usize| Path::new(place::TREES).join(number.to_string()));
-        self.trees.extend(trees.into_iter().zip(places));
+        for (tree, place) in trees.iter().zip(places) {
+            self.trees.push((tree.try_clone()?, place));
+        }
+        Ok(())
     }
 
     /// Builds it over the current directory, and enters it. Returns a writable view of `/proc/sys`.
-    pub(super) fn build(&mut self) -> Result<OwnedFd> {
+    pub(super) fn build(&mut self, plan: &Plan) -> Result<OwnedFd> {
         let proc = system::new_proc()?;
         let mut build = || -> io::Result<OwnedFd> {
             let options = [("source", "jail"), ("mode", "0755"), ("size", "32m")];
@@ -118,6 +122,17 @@ impl Jail {
                     Err(_) => {}
                 }
             }
+            let is_shown =
+                |dir: &&Path| PROGRAM_DIRS.iter().any(|it| dir.starts_with(it)) && dir.is_dir();
+            for dir in plan.site.state().chain([Path::new("/usr/local/etc")]).filter(is_shown) {
+                attach(mounts::new_filesystem("tmpfs", &[], READ_ONLY)?, CWD, make_parent(dir)?)?;
+            }
+            // A mount of its own, so that one call takes all of them from a monitor.
+            attach(
+                mounts::new_filesystem("tmpfs", &options, INERT)?,
+                CWD,
+                make_place(place::TREES.as_ref(), true)?,
+            )?;
             for (tree, place) in self.trees.drain(..) {
                 attach(&tree, CWD, make_place(&place, mounts::is_directory(&tree)?)?)?;
             }

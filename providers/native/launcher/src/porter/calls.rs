@@ -12,7 +12,7 @@ use pinfold_tunnel::Socket;
 use pinfold_tunnel::message::Inward;
 use pinfold_wire::passing;
 
-use super::{Porter, network};
+use super::{Porter, network, now, room};
 
 /// A client's connection, which lasts until the client closes it.
 pub(super) struct Caller {
@@ -61,6 +61,8 @@ impl Porter {
             _ => {
                 if let Stage::Collecting(dir) = caller.stage {
                     let _ = fs::remove_dir_all(dir);
+                    self.monitor.run_on();
+                    self.tunnel.tell(&Inward::Wake(now()));
                 }
                 return;
             }
@@ -80,6 +82,9 @@ impl Porter {
                 caller.stage = Stage::AwaitingDial(port);
             }
             Call::Save(saving) => {
+                if let Err(error) = room::check(self.disk_reserve, saving.with_disk) {
+                    return caller.answer(Err(error));
+                }
                 let (dir, saved) = self.save(&saving);
                 caller.answer(saved.map(|()| Vec::new()));
                 caller.stage = Stage::Collecting(dir);

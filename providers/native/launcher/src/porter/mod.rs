@@ -6,6 +6,7 @@
 mod calls;
 mod monitor;
 pub(crate) mod network;
+mod room;
 mod save;
 mod shares;
 mod sparse;
@@ -56,6 +57,7 @@ struct Porter {
     /// The last number given to a channel or a caller.
     serial: u32,
     patience: Duration,
+    disk_reserve: u64,
     key: u64,
 }
 
@@ -101,6 +103,7 @@ impl Porter {
             callers: BTreeMap::new(),
             serial: FIRST_OPENED + 1,
             patience,
+            disk_reserve: plan.disk_reserve,
             key,
         };
         let deadline = Instant::now() + patience;

@@ -44,7 +44,10 @@ impl Porter {
         // The first answer follows the tenant's last request, and the second our last reply.
         self.tunnel.tell(&Inward::Hush);
         self.await_step(deadline)?;
-        while !self.tunnel.has_sent_all() && Instant::now() < deadline {
+        while !self.tunnel.has_sent_all() {
+            if Instant::now() > deadline {
+                return Err(io::Error::from(io::ErrorKind::TimedOut)).context(FAILURE);
+            }
             self.work(Some(Instant::now() + Duration::from_micros(200))).context(FAILURE)?;
         }
         self.tunnel.hush(Some(0));

@@ -18,7 +18,11 @@ pub(crate) fn for_porter(key: u64) -> Vec<libc::sock_filter> {
 /// Holds a monitor's calls to open a file for reading and writing.
 pub(crate) fn for_lending() -> Vec<libc::sock_filter> {
     let for_both = Test::masked(2, libc::O_ACCMODE as u32, libc::O_RDWR as u32);
-    bpf::compile_exceptions(&[(libc::SYS_openat, Rule::by_default(Allow).when([for_both], Ask))])
+    bpf::compile_exceptions(&[
+        (libc::SYS_openat, Rule::by_default(Allow).when([for_both], Ask)),
+        // One call could fill the disk, between two looks of the watchdog.
+        (libc::SYS_fallocate, Rule::by_default(Fail(EOPNOTSUPP))),
+    ])
 }
 
 /// For gVisor, which builds namespaces and mounts, and then puts narrower filters of its own on top.

@@ -1,4 +1,4 @@
-//! Starting a monitor with no privilege, and lending it the files that it cannot open.
+//! Starting a monitor with no privilege and none of our files, and lending it the files that it cannot open.
 //!
 //! A monitor opens `/dev/kvm` and the machine's memory by name, for writing. It runs as a user who
 //! may not have the first, and must not be able to write the second, which other machines share.
@@ -8,25 +8,36 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::process::{Child, Command};
 
 use pinfold_guest::sys::Notification;
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+use crate::init::jail::place;
 use crate::{seccomp, sys};
 
 /// Once this is dropped, the monitor can open nothing for both reading and writing.
 pub(super) struct Lender(OwnedFd);
 
-pub(super) fn spawn(command: &mut Command) -> io::Result<(Child, Lender)> {
-    // Filters and capabilities belong to a thread.
+pub(super) fn spawn(command: &mut Command, key: u64) -> io::Result<(Child, Lender)> {
+    // Mounts, filters and capabilities can be a thread's own.
     let confined = || {
+        sys::unshare_mounts()?;
+        for ours in [place::TREES, place::WORK, place::RESUME, "/proc"]
+            .into_iter()
+            .filter(|it| Path::new(it).exists())
+        {
+            unmount(ours, UnmountFlags::DETACH)?;
+        }
         let none = CapabilitySet::empty();
         thread::set_no_new_privs(true)?;
         thread::set_capabilities(
             None,
             CapabilitySets { effective: none, permitted: none, inheritable: none },
         )?;
+        sys::install_filter(&seccomp::for_porter(key))?;
         let listener = sys::install_filter_and_listen(&seccomp::for_lending())?;
         Ok((command.spawn()?, Lender(listener)))
     };

@@ -30,8 +30,11 @@ pub(super) trait Monitor {
         Ok(())
     }
 
-    /// Writes into `dir` what a start needs in order to go on from here, and runs on.
+    /// Writes into `dir` what a start needs in order to go on from here.
     fn save(&mut self, dir: &Path, with_disk: bool) -> Result<()>;
+
+    /// Undoes any standstill that a save has left.
+    fn run_on(&mut self) {}
 }
 
 /// A monitor, and the streams from and to its tenant.

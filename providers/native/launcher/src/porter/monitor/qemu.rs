@@ -1,8 +1,9 @@
 //! QEMU. Its machine has no network device, no display, and one serial port for the tunnel.
 
 use std::fs::{self, File};
-use std::io::{self, PipeWriter};
+use std::io::{self, PipeWriter, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
@@ -10,6 +11,7 @@ use std::time::Instant;
 
 use pinfold_core::units::MIB;
 use pinfold_core::{Context, Error, ErrorKind, Result};
+use pinfold_guest::sys::random;
 use pinfold_native_plan::Machine;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -26,6 +28,9 @@ use crate::{seccomp, sys, tenant};
 const MEMORY: &str = "/memory";
 /// The state of the CPUs and devices.
 const DEVICES: &str = "devices";
+/// Where QEMU writes that, in the only directory that it can.
+const HANDOVER: &str = "/tmp/devices";
+const MAX_DEVICES: u64 = 32 * MIB;
 
 /// Debian 12's and Ubuntu 22.04's QEMU have this type, and later ones keep it as it was, so saved
 /// machines outlive an upgrade.
@@ -52,7 +57,6 @@ pub(super) fn start(
         .try_for_each(|mkfs| disk::provide(mkfs))
         .context("cannot make the machine's disk")?;
     let start = || -> io::Result<(Qemu, UnixStream)> {
-        sys::install_filter(&seccomp::for_porter(*key))?;
         let memory = Memory::open(machine.ram, enclosure.resume.is_some())?;
         let ((link, their_link), (control, their_control)) =
             (UnixStream::pair()?, UnixStream::pair()?);
@@ -79,7 +83,8 @@ pub(super) fn start(
                 &kernel_line(machine),
             ]),
         };
-        let (child, lender) = lend::spawn(command.stdout(log.try_clone()?).stderr(log))?;
+        let (child, lender) = lend::spawn(command.stdout(log.try_clone()?).stderr(log), random()?)?;
+        sys::install_filter(&seccomp::for_porter(*key))?;
         drop((command, theirs));
 
         let mut qmp = Qmp::begin(control, enclosure.patience)?;
@@ -204,13 +209,26 @@ impl Monitor for Qemu {
         let mut save = || -> io::Result<()> {
             self.qmp.order("stop", "")?;
             // Despite its name, this is any machine's state without its memory.
-            let file = format!(r#""filename":"{}","live":false"#, dir.join(DEVICES).display());
-            File::create_new(dir.join(DEVICES))?;
-            self.qmp.order("xen-save-devices-state", &file)?;
+            self.qmp.order(
+                "xen-save-devices-state",
+                &format!(r#""filename":"{HANDOVER}","live":false"#),
+            )?;
+            let unfollowed = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+            let state = File::options().read(true).custom_flags(unfollowed).open(HANDOVER)?;
+            io::copy(&mut state.take(MAX_DEVICES), &mut File::create_new(dir.join(DEVICES))?)?;
+            fs::remove_file(HANDOVER)?;
             self.memory.save_changes(self.pid, dir)?;
             if with_disk && self.has_disk { disk::save(dir) } else { Ok(()) }
         };
         let saved = save();
-        self.qmp.order("cont", "").and(saved).context("cannot save the machine")
+        // The memory is true only for the disk as it is now, so a machine that keeps its disk waits.
+        if with_disk || saved.is_err() {
+            self.run_on();
+        }
+        saved.context("cannot save the machine")
+    }
+
+    fn run_on(&mut self) {
+        let _ = self.qmp.order("cont", "");
     }
 }

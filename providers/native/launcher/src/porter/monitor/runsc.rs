@@ -27,6 +27,7 @@ const CONTAINER: &str = "pinfold";
 struct Runsc {
     program: PathBuf,
     platform: String,
+    writes_to_host: bool,
 }
 
 pub(super) fn start(
@@ -37,7 +38,11 @@ pub(super) fn start(
     log: PipeWriter,
 ) -> Result<Started> {
     let Premises { plan, enclosure, launcher, key, .. } = premises;
-    let runsc = Runsc { program: program.into(), platform: platform.into() };
+    let runsc = Runsc {
+        program: program.into(),
+        platform: platform.into(),
+        writes_to_host: plan.writes_to_host(),
+    };
     let start = || -> io::Result<Started> {
         // Any other user would make it map ids, which it cannot do from in here.
         thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
@@ -124,6 +129,8 @@ impl Runsc {
         let mut command = Command::new(&self.program);
         command.env_clear().args(["--root=/tmp/runsc", "--ignore-cgroups", "--overlay2=none"]);
         command.args(["--network=none", "--net-raw", "--platform", &self.platform]);
+        // Only the gofer has the mounts in its namespace, and so cannot rename their mount points.
+        command.args(self.writes_to_host.then_some("--directfs=false"));
         command
     }
 }
