@@ -14,6 +14,7 @@ mod sys;
 
 use std::io;
 
+pub use netstack::count_queries;
 pub use routes::{raise_loopback, route};
 pub use rules::redirect;
 pub use sockets::{Listeners, destination, listen, listeners, places};
@@ -43,13 +44,5 @@ pub fn divert(kernel: Kernel) -> io::Result<()> {
             route(&netlink::open(None)?, sockets::has_v6())
         }
         Kernel::Gvisor => netstack::divert(),
-    }
-}
-
-/// Undoes enough of [`divert`] that connecting out fails at once. It can be repeated.
-pub fn withdraw(kernel: Kernel) -> io::Result<()> {
-    match kernel {
-        Kernel::Linux => routes::unroute(&netlink::open(None)?, sockets::has_v6()),
-        Kernel::Gvisor => netstack::withdraw(),
     }
 }

@@ -35,17 +35,6 @@ pub fn route(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
     }
 }
 
-/// Removes the routes. The addresses stay, since servers may have bound them.
-pub(crate) fn unroute(socket: &OwnedFd, with_v6: bool) -> io::Result<()> {
-    [AF_INET].into_iter().chain(with_v6.then_some(AF_INET6)).try_for_each(|family| {
-        let device = attribute(libc::RTA_OIF, LOOPBACK);
-        match send(socket, &[message(libc::RTM_DELROUTE, 0, &default(family), &[device])]) {
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
-            sent => sent,
-        }
-    })
-}
-
 pub(crate) fn add_address(own: &[u8]) -> Vec<u8> {
     let no_wait = libc::IFA_F_NODAD as u8;
     let head = [[family(own) as u8, own.len() as u8 * 8, no_wait, 0], LOOPBACK].concat();

@@ -81,8 +81,9 @@ pub fn places() -> [IpAddr; 4] {
 }
 
 pub(crate) fn has_v6() -> bool {
-    // Where IPv6 is a module, making a socket would load it.
-    Path::new("/proc/net/if_inet6").exists() && UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok()
+    // Where IPv6 is a module, making a socket would load it. `/proc` may be of a namespace below ours.
+    ["/proc/net/if_inet6", "/proc/1/net/if_inet6"].iter().any(|it| Path::new(it).exists())
+        && UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok()
 }
 
 fn datagrams(address: IpAddr) -> io::Result<UdpSocket> {

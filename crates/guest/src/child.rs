@@ -18,7 +18,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
 use crate::pipes::{self, Ends, FarEnds};
-use crate::{Workload, files, program, sweep, sys};
+use crate::{Workload, files, gvisor, program, sweep, sys};
 
 /// An error may quote the host's words; this keeps what the guest must remember small.
 const MAX_REPORT: usize = 8 << 10;
@@ -199,6 +199,10 @@ fn perform(
     let workdir = workload.workdir.as_deref().unwrap_or(&account.home);
     // Docker too makes a missing working directory, and enters it before it drops root.
     let entered = std::env::set_current_dir(workdir).or_else(|_| make_workdir(workload, usual));
+    if gvisor::is_the_kernel() {
+        gvisor::limit_processes(workload.pids, account.uid == 0)
+            .context("cannot limit processes")?;
+    }
     if !matches!(work, Work::File(FileOp::Export(_) | FileOp::Import(..))) {
         assume(&account, work.takes_input())?;
     }

@@ -9,6 +9,7 @@ mod child;
 mod clock;
 mod door;
 mod files;
+mod gvisor;
 mod job;
 mod jobs;
 mod log;

@@ -7,7 +7,7 @@ use libc::{AF_INET, AF_INET6, AF_NETLINK, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use pinfold_core::{Context, Error, Result};
 use pinfold_wire::SocketKind;
 
-use crate::sys;
+use crate::{gvisor, sys};
 
 /// Makes sockets of these kinds. `key` is [`Workload::key`](crate::Workload::key).
 pub fn sockets(kinds: &[SocketKind], key: u64) -> Result<Vec<OwnedFd>> {
@@ -37,7 +37,10 @@ impl Unrouted {
 
 fn unrouted() -> u64 {
     let table = fs::read_to_string("/proc/net/snmp").unwrap_or_default();
-    let mut lines = table.lines().map(|line| line.split(' '));
+    // gVisor does not count them. There a DNS query finds the name server's address, and no port.
+    let (protocol, counter) =
+        if gvisor::is_the_kernel() { ("Udp:", "NoPorts") } else { ("Ip:", "OutNoRoutes") };
+    let mut lines = table.lines().filter(|it| it.starts_with(protocol)).map(|it| it.split(' '));
     let mut columns = lines.next().into_iter().flatten().zip(lines.next().into_iter().flatten());
-    columns.find(|(name, _)| *name == "OutNoRoutes").and_then(|it| it.1.parse().ok()).unwrap_or(0)
+    columns.find(|(name, _)| *name == counter).and_then(|it| it.1.parse().ok()).unwrap_or(0)
 }

@@ -4,13 +4,15 @@ use std::fs;
 
 use pinfold_core::Stats;
 
+use crate::gvisor;
+
 fn numbered(dir: &str) -> impl Iterator<Item = i32> + use<> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// It is 1, unless the sandbox has an init of its own.
-fn own_pid() -> i32 {
+pub(crate) fn own_pid() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
 
@@ -44,6 +46,7 @@ pub(crate) struct Stat {
     pub(crate) stopped: bool,
     /// Whether it is neither stopped nor dead.
     pub(crate) live: bool,
+    pub(crate) session: i32,
     pub(crate) threads: u64,
     /// With that of the children that it has reaped.
     pub(crate) system_time: u64,
@@ -62,6 +65,7 @@ pub(crate) fn stat(pid: i32) -> Stat {
     Stat {
         stopped: rest.starts_with('T'),
         live: rest.starts_with(['R', 'S', 'D']),
+        session: column(6) as i32,
         threads: column(20),
         system_time: column(15) + column(17),
         own_time: column(14) + column(15),
@@ -78,13 +82,17 @@ fn other_thread(pid: i32) -> Option<i32> {
     numbered(&format!("/proc/{pid}/task")).filter(|thread| *thread != pid).last()
 }
 
-/// What it, and the children that it has reaped, have written to disks.
+/// What it, and the children that it has reaped, have written to disks. In gVisor, to anything.
 pub(crate) fn written_bytes(pid: i32) -> u64 {
-    field(&read(pid, "io"), "write_bytes:")
+    field(&read(pid, "io"), if gvisor::is_the_kernel() { "wchar:" } else { "write_bytes:" })
 }
 
 /// The memory that the kernel cannot drop: each process's share, and the total.
 pub(crate) fn memory(pids: &[i32]) -> (Vec<u64>, u64) {
+    if gvisor::is_the_kernel() {
+        let total = gvisor::memory();
+        return (gvisor::shares(pids, total), total);
+    }
     let (mut private, mut mapped) = (0, 0);
     let shares = pids.iter().map(|pid| {
         let rollup = |pid| Some(read(pid, "smaps_rollup")).filter(|text| !text.is_empty());
@@ -93,7 +101,7 @@ pub(crate) fn memory(pids: &[i32]) -> (Vec<u64>, u64) {
                 Some(rollup) => {
                     ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"].map(|label| field(&rollup, label) << 10)
                 }
-                // gVisor has no such file.
+                // A kernel may be built without that file.
                 None => [stat(*pid).resident_bytes, 0, 0],
             };
         private += anonymous + swapped;

@@ -21,10 +21,23 @@ use crate::pause::Pause;
 use crate::peer::{Address, Peer, Peers};
 use crate::spare::Spare;
 use crate::watchdog::Watchdog;
-use crate::{Arrival, Config, Door, Workload, network, procs, sweep, sys};
+use crate::{Arrival, Config, Door, Workload, gvisor, network, procs, sweep, sys};
 
 /// How many children are reaped in one turn, so that a storm of orphans cannot hold the loop.
 const REAP_BATCH: usize = 256;
+
+/// The first tells of children. Linux keeps the others from a first process, but gVisor lets a
+/// closed pipe, or a stray `kill 1`, end one in a nested namespace.
+const SIGNALS: [Signal; 8] = [
+    Signal::CHILD,
+    Signal::PIPE,
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+    Signal::USR1,
+    Signal::USR2,
+];
 
 /// What an event is about. Numbers are never reused, so a late event finds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +110,8 @@ impl Server {
     pub(crate) fn new(config: Config) -> Result<Self> {
         let Config { epoll, creator, door, workload, disks, flushed, allocations } = config;
         let set_up = || -> io::Result<Self> {
-            let children = sys::signal_fd(&[Signal::CHILD])?;
+            let children =
+                sys::signal_fd(if gvisor::is_the_kernel() { &SIGNALS } else { &SIGNALS[..1] })?;
             let interest = match &door {
                 Door::Listener(listener) => {
                     listener.set_nonblocking(true).map(|()| EventFlags::ET)?

@@ -30,6 +30,10 @@ impl Mark {
     pub(crate) fn choose(self) {
         RESOURCE.store(self as u32, Relaxed);
     }
+
+    pub(crate) fn is_chosen(self) -> bool {
+        RESOURCE.load(Relaxed) == self as u32
+    }
 }
 
 /// Marks the calling process as part of `job`.

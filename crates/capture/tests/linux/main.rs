@@ -8,7 +8,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use pinfold_capture::{Kernel::Linux, Listeners, destination, divert, listeners, withdraw};
+use pinfold_capture::{Kernel::Linux, Listeners, destination, divert, listeners};
 use world::{Container, ip, isolated};
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -72,15 +72,14 @@ fn tcp_and_dns_are_caught_and_the_rest_is_refused() {
 }
 
 #[test]
-fn there_is_a_route_only_while_diverted() {
+fn there_is_a_route_only_once_diverted() {
     isolated(|| {
         let ours = listeners(Linux).unwrap();
-        for step in [withdraw, divert, divert, withdraw, withdraw, divert].into_iter().enumerate() {
-            step.1(Linux).unwrap();
-            let expected = [0, 3, 4].contains(&step.0).then_some(ErrorKind::NetworkUnreachable);
+        for expected in [Some(ErrorKind::NetworkUnreachable), None, None] {
             for host in outside(&ours) {
                 assert_eq!(connect(&format!("{host}:80")).err().map(|it| it.kind()), expected);
             }
+            divert(Linux).unwrap();
         }
     });
 }

@@ -25,7 +25,7 @@ use crate::log::Log;
 use crate::peer::{Address, Peers};
 use crate::pipes::{self, Ends, Feed, Source};
 use crate::server::Token;
-use crate::sys;
+use crate::{gvisor, sys};
 
 /// One of a job's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -256,7 +256,9 @@ impl Job {
         self.outputs
             .iter()
             .try_for_each(|source| source.resize(size))
-            .context("cannot resize the terminal")
+            .context("cannot resize the terminal")?;
+        self.leader.filter(|_| gvisor::is_the_kernel()).into_iter().for_each(gvisor::announce_size);
+        Ok(())
     }
 
     /// Starts to kill its whole tree. `outcome` counts only if it has not ended already.

@@ -11,7 +11,7 @@ use pinfold_core::units::{MIB, format_size};
 use pinfold_core::{Error, ErrorKind};
 
 use super::{LATEST, SOONEST, time_to_use};
-use crate::{procs, sweep};
+use crate::{gvisor, procs, sweep};
 
 /// How much of a reserve may go before anything is killed.
 const ALLOWANCE: u64 = 4 * MIB;
@@ -130,7 +130,10 @@ impl Disks {
             };
             let before = earlier.get(pid).copied().unwrap_or_default();
             let total = by_job.entry(job).or_default();
-            total.written += counters.written.saturating_sub(before.written);
+            let written = counters.written.saturating_sub(before.written);
+            if written > 0 && (!gvisor::is_the_kernel() || gvisor::can_store(*pid)) {
+                total.written += written;
+            }
             total.system_time += counters.system_time.saturating_sub(before.system_time);
         }
         self.counters = Some(now);

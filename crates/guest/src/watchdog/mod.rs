@@ -14,7 +14,7 @@ use pinfold_core::{Error, ErrorKind};
 use self::disk::Disks;
 pub use self::disk::GuardedDisk;
 use crate::sys::{self, Notification};
-use crate::{Cgroup, Workload, procs, sweep};
+use crate::{Cgroup, Workload, gvisor, procs, sweep};
 
 const SOONEST: Duration = Duration::from_millis(10);
 const LATEST: Duration = Duration::from_secs(5);
@@ -31,6 +31,8 @@ pub(crate) struct Watchdog {
     /// By the real clock: a pause without a freezer is one that the workload can slip.
     next_patrol: Option<Instant>,
     own_oom_kills: u64,
+    /// The last process killed for memory, which takes a while to give that back.
+    victim: Option<i32>,
 }
 
 impl Watchdog {
@@ -41,6 +43,7 @@ impl Watchdog {
             on_duty: false,
             next_patrol: None,
             own_oom_kills: 0,
+            victim: None,
         }
     }
 
@@ -101,8 +104,11 @@ impl Watchdog {
     /// Kills the largest process if the workload is over `limit`, as the kernel would.
     fn hold_memory(&mut self, limit: u64, pids: &[i32], resident: u64) -> Duration {
         // The exact figure walks every page table, so it is left alone while the bound will do.
-        if let Some(headroom) = limit.checked_sub(resident + procs::shm_bytes()) {
-            return time_to_use(headroom);
+        let is_cheap = gvisor::is_the_kernel();
+        let bound = if is_cheap { gvisor::memory() } else { resident + procs::shm_bytes() };
+        self.victim.take_if(|victim| !procs::stat(*victim).live);
+        if bound <= limit || self.victim.is_some() {
+            return time_to_use(limit.saturating_sub(bound));
         }
         let (shares, total) = procs::memory(pids);
         if total > limit
@@ -110,8 +116,9 @@ impl Watchdog {
             && sys::kill(*largest, libc::SIGKILL).is_ok()
         {
             self.own_oom_kills += 1;
+            self.victim = Some(*largest);
         }
-        time_to_use(limit.saturating_sub(total)).max(Duration::from_millis(100))
+        time_to_use(limit.saturating_sub(total)).max(if is_cheap { 3 } else { 10 } * SOONEST)
     }
 }
 
