@@ -147,6 +147,7 @@ impl Layers {
                 &mut BufReader::with_capacity(pinfold_tree::BUFFER, changes),
                 layer[0].try_clone()?,
             )?;
+            super::inherit::mark_edits(tree, &layer[0])?;
         }
         if !plan.restart {
             mirror_attributes(tree, &layer[0])?;

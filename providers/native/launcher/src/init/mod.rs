@@ -1,6 +1,7 @@
 //! The half of the launcher that becomes PID 1: it builds the sandbox, then turns into the guest.
 
 mod enclose;
+mod inherit;
 pub(crate) mod jail;
 mod layers;
 pub(crate) mod lockdown;
