@@ -44,6 +44,8 @@ pub enum Inward {
     Restored,
     /// Like a wake, with a seed for the kernel's randomness. Every porter says it once.
     Renew(Duration, [u8; 32]),
+    /// Asks what an older gVisor could not save or restore. Answered with [`Outward::Surveyed`].
+    Survey,
 }
 
 /// From the tenant. The channels that it opens have even numbers.
@@ -63,6 +65,17 @@ pub enum Outward {
     Hushed,
     /// The guest has exited, on purpose or not, and its files are written.
     Ended(bool),
+    /// The first obstacle to a save, if there is any.
+    Surveyed(Option<Obstacle>),
+}
+
+/// Something in a workload that is held still, which an older gVisor cannot bring back.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Obstacle {
+    /// It lasts as long as a process holds it. The words name both.
+    Held(String),
+    /// A connection is closing, or the kernel still remembers it. That ends by itself.
+    Closing,
 }
 
 /// What makes one sandbox differ from another.

@@ -6,15 +6,18 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use pinfold_core::{Context, Result};
+use pinfold_core::{Context, Error, ErrorKind, Result};
 use pinfold_native_plan::Saving;
 use pinfold_tunnel::FIRST_OPENED;
-use pinfold_tunnel::message::Inward;
+use pinfold_tunnel::message::{Inward, Obstacle, Outward};
 
 use super::{Porter, now};
 use crate::init::jail::place;
 
 const FAILURE: &str = "cannot save the sandbox's memory";
+/// A little more than `TIME_WAIT` lasts.
+const CLOSING: Duration = Duration::from_secs(65);
+const BETWEEN_SURVEYS: Duration = Duration::from_millis(200);
 
 impl Porter {
     /// Returns the directory, which may be there after an error too.
@@ -25,6 +28,7 @@ impl Porter {
             fs::create_dir(&dir)
                 .and_then(|()| fs::set_permissions(&dir, Permissions::from_mode(0o777)))
                 .context(FAILURE)?;
+            self.clear_the_way()?;
             self.monitor.prepare_save(&dir).context(FAILURE)?;
             self.fall_silent()?;
             self.shares.save(&dir).context(FAILURE)?;
@@ -35,6 +39,40 @@ impl Porter {
         self.tunnel.tell(&Inward::Wake(now()));
         let saved = saved.and_then(|()| finish(&dir, saving.durable).context(FAILURE));
         (dir, saved)
+    }
+
+    /// Refuses memory that the monitor could not bring back, unless waiting mends that.
+    fn clear_the_way(&mut self) -> Result<()> {
+        if !self.monitor.needs_survey() {
+            return Ok(());
+        }
+        let mut found = self.survey()?;
+        let Some(upgrade) = found.as_ref().and_then(|_| self.monitor.upgrade()) else {
+            return Ok(());
+        };
+        let deadline = Instant::now() + CLOSING;
+        while found == Some(Obstacle::Closing) && Instant::now() < deadline {
+            if self.work(Some(Instant::now() + BETWEEN_SURVEYS)).context(FAILURE)?.is_some() {
+                return Err(interrupted());
+            }
+            found = self.survey()?;
+        }
+        let obstacle = match found {
+            None => return Ok(()),
+            Some(Obstacle::Held(words)) => words,
+            Some(Obstacle::Closing) => "a connection to the outside is still closing".into(),
+        };
+        Err(Error::new(ErrorKind::Unsupported, FAILURE)
+            .with_cause(format!("{obstacle}, and this release of gVisor cannot restore that"))
+            .with_hint(format!("fork or snapshot with `--files-only`, or {upgrade}")))
+    }
+
+    fn survey(&mut self) -> Result<Option<Obstacle>> {
+        self.tunnel.tell(&Inward::Survey);
+        match self.work(Some(Instant::now() + self.patience)).context(FAILURE)? {
+            Some(Outward::Surveyed(found)) => Ok(found),
+            _ => Err(interrupted()),
+        }
     }
 
     /// Returns once the stream is empty in both directions, and every file request has its answer.
@@ -54,6 +92,10 @@ impl Porter {
         self.tunnel.tell(&Inward::Hush);
         self.await_step(deadline)
     }
+}
+
+fn interrupted() -> Error {
+    Error::new(ErrorKind::Unavailable, FAILURE).with_cause("the sandbox has stopped answering")
 }
 
 fn finish(dir: &Path, durable: bool) -> io::Result<()> {

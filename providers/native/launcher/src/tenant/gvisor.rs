@@ -1,5 +1,6 @@
 //! What is particular to gVisor, on the inside.
 
+use std::env;
 use std::fs::{self, File};
 use std::io;
 
@@ -7,11 +8,16 @@ use pinfold_core::{Context, Result};
 use pinfold_guest::{Cgroup, CgroupEntry, GuardedDisk};
 use pinfold_tunnel::Tunnel;
 use pinfold_tunnel::message::Setup;
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::mount::{
+    MountFlags, UnmountFlags, mount, mount_bind_recursive, mount_remount, unmount,
+};
 use rustix::stdio;
 
 use super::stem::Furnished;
 use crate::init::{choose_cpus, lockdown};
+
+/// The variable with the directories that the host has mounted read-only, between colons.
+pub(crate) const READ_ONLY: &str = "PINFOLD_READ_ONLY";
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
@@ -26,9 +32,14 @@ pub(super) fn enter() -> Result<()> {
         if rustix::fs::statfs("/tmp")?.f_type == TMPFS_MAGIC {
             unmount("/tmp", UnmountFlags::empty())?;
         }
+        // It would call them writable, and installers ask before they choose a place.
+        for dir in env::var(READ_ONLY).unwrap_or_default().split_terminator(':') {
+            mount_bind_recursive(dir, dir)?;
+            mount_remount(dir, MountFlags::BIND | MountFlags::RDONLY, "")?;
+        }
         Ok(mount("proc", "/proc", "proc", MountFlags::NOSUID | MountFlags::NOEXEC, None)?)
     };
-    enter().context("cannot mount the sandbox's /proc")
+    enter().context("cannot arrange the sandbox's mounts")
 }
 
 pub(super) fn furnish(setup: &Setup) -> Result<Furnished> {
@@ -51,10 +62,10 @@ pub(super) fn furnish(setup: &Setup) -> Result<Furnished> {
     let guard = |place: &std::path::Path| -> io::Result<GuardedDisk> {
         let file = File::open(place)?;
         let disk = rustix::fs::fstatvfs(&file)?;
-        Ok(GuardedDisk {
-            file: file.into(),
-            reserve: setup.disk_reserve.min(disk.f_blocks * disk.f_frsize / 10),
-        })
+        // A mount may lie on a small disk, which the reserve was not chosen for.
+        let most =
+            if place.parent().is_none() { u64::MAX } else { disk.f_blocks * disk.f_frsize / 10 };
+        Ok(GuardedDisk { file: file.into(), reserve: setup.disk_reserve.min(most) })
     };
     let mounts = setup.mounts.iter().filter(|it| it.writable).map(|it| it.place.as_path());
     let places = mounts.chain(["/".as_ref()]).filter(|_| setup.disk_reserve > 0);

@@ -6,7 +6,10 @@
 mod gvisor;
 mod machine;
 mod network;
+mod outgoing;
+mod sockets;
 mod stem;
+mod survey;
 mod systemd;
 
 use std::io;
@@ -21,6 +24,7 @@ use pinfold_tunnel::{Endpoint, Event, Socket, Tunnel};
 use pinfold_wire::{passing, record};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+pub(crate) use self::gvisor::READ_ONLY;
 pub(crate) use self::machine::{MODPROBE, modprobe};
 use self::network::Network;
 
@@ -52,6 +56,8 @@ struct Tenant {
     has_begun: bool,
     /// Set once the guest has exited: whether that was on purpose.
     ending: Option<bool>,
+    /// The same, once the porter has been told.
+    ended: Option<bool>,
 }
 
 pub(crate) fn run(kernel: Kernel) -> i32 {
@@ -101,6 +107,7 @@ impl Tenant {
                 inherited: Vec::new(),
                 has_begun: false,
                 ending: None,
+                ended: None,
             })
         };
         start().context(FAILURE)
@@ -138,6 +145,8 @@ impl Tenant {
             }
             Inward::Wake(now) => {
                 self.tunnel.hush(None);
+                // The porter may have been too busy with a save to take note.
+                self.ended.inspect(|it| self.tunnel.tell(&Outward::Ended(*it)));
                 if self.kernel == Kernel::Linux {
                     machine::set_clock(now)?;
                 }
@@ -150,8 +159,14 @@ impl Tenant {
                 self.obey(Inward::Wake(now))?;
                 if self.kernel == Kernel::Linux {
                     machine::renew(seed)?;
+                } else {
+                    // It serves only a hint.
+                    let _ = pinfold_capture::count_queries();
                 }
                 self.inherited.clear();
+            }
+            Inward::Survey => {
+                self.tunnel.tell(&Outward::Surveyed(survey::run(self.network.traffic())));
             }
         }
         Ok(())
@@ -195,7 +210,8 @@ impl Tenant {
             self.pass_notes()?;
             // That is how a PID namespace is powered off.
             let is_shut_down = status.terminating_signal() == Some(libc::SIGINT);
-            self.tunnel.tell(&Outward::Ended(self.ending.unwrap_or(is_shut_down)));
+            let on_purpose = *self.ended.insert(self.ending.unwrap_or(is_shut_down));
+            self.tunnel.tell(&Outward::Ended(on_purpose));
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ use pinfold_tunnel::{Endpoint, FIRST_OPENED, Socket, Tunnel};
 use pinfold_wire::record;
 
 use super::NETWORK;
+use super::outgoing::{Outgoing, Traffic};
 use crate::porter::network::connect;
 
 const CONNECTIONS: u32 = NETWORK;
@@ -28,6 +29,7 @@ pub(super) struct Network {
     /// By channel, which is also the token that it is watched under.
     dials: BTreeMap<u32, Dial>,
     serial: u32,
+    traffic: Traffic,
 }
 
 /// A connection to a port that is being made, to the address with this index.
@@ -39,7 +41,19 @@ struct Dial {
 
 impl Network {
     pub(super) fn new(kernel: Kernel, notes: UnixStream) -> Self {
-        Self { kernel, notes, listeners: Vec::new(), dials: BTreeMap::new(), serial: FIRST_OPENED }
+        Self {
+            kernel,
+            notes,
+            listeners: Vec::new(),
+            dials: BTreeMap::new(),
+            serial: FIRST_OPENED,
+            traffic: Traffic::default(),
+        }
+    }
+
+    /// There is none until the sandbox has a way out.
+    pub(super) fn traffic(&self) -> Option<&Traffic> {
+        (!self.listeners.is_empty()).then_some(&self.traffic)
     }
 
     pub(super) fn capture(&mut self, tunnel: &mut Tunnel) {
@@ -85,7 +99,14 @@ impl Network {
                 self.serial = self.serial.checked_add(2).unwrap_or(FIRST_OPENED);
                 tunnel.tell(&Outward::Connect(self.serial, address));
                 let ready = stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true));
-                tunnel.attach(self.serial, ready.map(|()| Socket(stream.into())));
+                let socket = ready.map(|()| Socket(stream.into()));
+                match self.kernel {
+                    Kernel::Linux => tunnel.attach(self.serial, socket),
+                    Kernel::Gvisor => {
+                        let follow = |it| Outgoing::new(it, address, &self.traffic);
+                        tunnel.attach(self.serial, socket.map(follow));
+                    }
+                }
             }
         }
     }
@@ -114,7 +135,11 @@ impl Network {
             (Ok(None), Ok(peer)) if dial.stream.local_addr().ok() != Some(peer) => {
                 tunnel.unwatch(&dial.stream);
                 tunnel.tell(&Outward::Dialled(number, true));
-                tunnel.attach(number, Ok(Socket(dial.stream.into())));
+                let socket = Socket(dial.stream.into());
+                match self.kernel == Kernel::Gvisor && !peer.ip().is_loopback() {
+                    true => tunnel.attach(number, Ok(Outgoing::new(socket, peer, &self.traffic))),
+                    false => tunnel.attach(number, Ok(socket)),
+                }
             }
             _ => self.dial_from(dial.place + 1, number, dial.port, tunnel),
         }

@@ -30,6 +30,16 @@ pub(super) trait Monitor {
         Ok(())
     }
 
+    /// Whether some of its releases cannot bring back all that a workload may hold.
+    fn needs_survey(&self) -> bool {
+        false
+    }
+
+    /// If this is such a release, how to get a better one.
+    fn upgrade(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Writes into `dir` what a start needs in order to go on from here.
     fn save(&mut self, dir: &Path, with_disk: bool) -> Result<()>;
 

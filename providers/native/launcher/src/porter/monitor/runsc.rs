@@ -15,7 +15,7 @@ use serde_json::json;
 use super::{Complaints, Monitor, Premises, Started};
 use crate::init::jail::place;
 use crate::init::lockdown::{GUEST_ONLY, WORKLOAD};
-use crate::init::system::BLANK;
+use crate::init::system::{BLANK, program_dirs};
 use crate::{seccomp, sys, tenant};
 
 const BUNDLE: &str = "/tmp/bundle";
@@ -23,6 +23,8 @@ const BUNDLE: &str = "/tmp/bundle";
 const PROGRAMS: &str = "/tmp/tenant";
 const TENANT: &str = "tenant";
 const CONTAINER: &str = "pinfold";
+/// The first release that restores both deleted files and sockets with a peer outside.
+const SAVES_ALL: u32 = 20250820;
 
 struct Runsc {
     program: PathBuf,
@@ -106,6 +108,8 @@ fn describe(plan: &Plan) -> serde_json::Value {
     let capabilities = WORKLOAD | GUEST_ONLY | CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
     let capabilities =
         Vec::from_iter(capabilities.iter_names().map(|(name, _)| format!("CAP_{name}")));
+    let is_covered = |dir: &&str| plan.mounts.iter().any(|it| it.guest == Path::new(dir));
+    let read_only = Vec::from_iter(program_dirs(plan).filter(|dir| !is_covered(dir)));
     let files = process::getrlimit(Resource::Nofile).current;
     json!({
         "ociVersion": "1.0.2",
@@ -115,7 +119,7 @@ fn describe(plan: &Plan) -> serde_json::Value {
         "process": {
             "args": [programs.join(TENANT), tenant::GVISOR],
             "cwd": "/",
-            "env": ["HOME=/"],
+            "env": ["HOME=/", format!("{}={}", tenant::READ_ONLY, read_only.join(":"))],
             "user": {"uid": 0, "gid": 0},
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             "rlimits": [{"type": "RLIMIT_NOFILE", "soft": files, "hard": files}],
@@ -135,7 +139,22 @@ impl Runsc {
     }
 }
 
+/// The date in a version, such as `release-20250820.0` or Debian's `0.0~20240729.0`.
+fn release(version: &str) -> Option<u32> {
+    version.split(|it: char| !it.is_ascii_digit()).find(|it| it.len() == 8)?.parse().ok()
+}
+
 impl Monitor for Runsc {
+    fn needs_survey(&self) -> bool {
+        true
+    }
+
+    fn upgrade(&self) -> Option<&'static str> {
+        let output = Command::new(&self.program).env_clear().arg("--version").output().ok();
+        let release = output.and_then(|it| release(&String::from_utf8_lossy(&it.stdout)));
+        release.is_none_or(|it| it < SAVES_ALL).then_some("install `runsc` 20250820 or later")
+    }
+
     fn save(&mut self, dir: &Path, _with_disk: bool) -> Result<()> {
         let mut command = self.command();
         command
