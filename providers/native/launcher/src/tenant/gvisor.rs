@@ -2,14 +2,14 @@
 
 use std::env;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 
 use pinfold_core::{Context, Result};
-use pinfold_guest::{Cgroup, CgroupEntry, GuardedDisk};
+use pinfold_guest::{Cgroup, CgroupEntry, GuardedDisk, sys};
 use pinfold_tunnel::Tunnel;
 use pinfold_tunnel::message::Setup;
 use rustix::mount::{
-    MountFlags, UnmountFlags, mount, mount_bind_recursive, mount_remount, unmount,
+    MountFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, mount_remount, unmount,
 };
 use rustix::stdio;
 
@@ -24,6 +24,28 @@ const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
 pub(super) fn boot() -> io::Result<Tunnel> {
     Tunnel::new(stdio::stdin().try_clone_to_owned()?, stdio::stdout().try_clone_to_owned()?)
+}
+
+/// gVisor takes its clock and its randomness from the host, so little is left to do. Nothing here
+/// is worth failing a start for.
+pub(super) fn renew(is_copy: bool) {
+    let _ = pinfold_capture::count_queries();
+    if is_copy {
+        let _ = cover_boot_id();
+    }
+}
+
+fn cover_boot_id() -> io::Result<()> {
+    const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+    let [a, b] = [sys::random()?, sys::random()?];
+    let (head, tail) = (format!("{:08x}-{:04x}", a >> 32, a as u16), b >> 16);
+    let id = format!("{head}-4{:03x}-8{:03x}-{tail:012x}\n", a >> 16 & 0xfff, b & 0xfff);
+    // It lies in memory, and keeps no name.
+    let path = format!("/dev/.{a:x}");
+    File::create_new(&path)?.write_all(id.as_bytes())?;
+    let _ = unmount(BOOT_ID, UnmountFlags::DETACH);
+    let bound = mount_bind(&path, BOOT_ID);
+    fs::remove_file(&path).and(Ok(bound?))
 }
 
 pub(super) fn enter() -> Result<()> {

@@ -160,8 +160,7 @@ impl Tenant {
                 if self.kernel == Kernel::Linux {
                     machine::renew(seed)?;
                 } else {
-                    // It serves only a hint.
-                    let _ = pinfold_capture::count_queries();
+                    gvisor::renew(self.has_begun);
                 }
                 self.inherited.clear();
             }
