@@ -155,7 +155,9 @@ fn kernel_line(machine: &Machine) -> String {
         ""
     };
     // No device needs a bounce buffer, and every template would hold one.
-    format!("console=ttyS0 quiet panic=-1 swiotlb=1 {emulated} -- {}", tenant::LINUX)
+    let always = "console=ttyS0 quiet panic=-1 swiotlb=1";
+    // As on a large host, it is the limit that ends a hog, and not a refused allocation.
+    format!("{always} sysctl.vm.overcommit_memory=1 {emulated} -- {}", tenant::LINUX)
 }
 
 /// Later versions of QEMU take a stream from no regular file.
