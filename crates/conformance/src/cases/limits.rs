@@ -98,9 +98,13 @@ async fn cpu_limit_shows_in_nproc(bed: &Bed) -> Checked {
 async fn cpu_limit_throttles(bed: &Bed) -> Checked {
     let sandbox = bed.create(bed.spec().cpus(0.25)).await?;
     let script = "
-began, used = time.monotonic(), time.process_time()
-while time.process_time() < used + 0.4: pass
-print(0.4 / (time.monotonic() - began))";
+# A kernel that is throttled as a whole counts that time as used, so this looks for the gaps.
+began = last = time.monotonic()
+used = 0
+while last < began + 1.5:
+    now = time.monotonic()
+    used, last = used + (now - last) * (now - last < 0.0005), now
+print(used / (last - began))";
     let share: f64 = sandbox.python(script).await?.parse()?;
     ensure!(share < 0.33, "it had {share} of a CPU");
     Ok(())

@@ -55,13 +55,16 @@ pub(super) fn enter() -> Result<()> {
             unmount("/tmp", UnmountFlags::empty())?;
         }
         // It would call them writable, and installers ask before they choose a place.
-        for dir in env::var(READ_ONLY).unwrap_or_default().split_terminator(':') {
-            mount_bind_recursive(dir, dir)?;
-            mount_remount(dir, MountFlags::BIND | MountFlags::RDONLY, "")?;
-        }
-        Ok(mount("proc", "/proc", "proc", MountFlags::NOSUID | MountFlags::NOEXEC, None)?)
+        env::var(READ_ONLY).unwrap_or_default().split_terminator(':').try_for_each(seal)?;
+        mount("proc", "/proc", "proc", MountFlags::NOSUID | MountFlags::NOEXEC, None)?;
+        seal("/proc/sys")
     };
     enter().context("cannot arrange the sandbox's mounts")
+}
+
+fn seal(dir: &str) -> io::Result<()> {
+    mount_bind_recursive(dir, dir)?;
+    Ok(mount_remount(dir, MountFlags::BIND | MountFlags::RDONLY, "")?)
 }
 
 pub(super) fn furnish(setup: &Setup) -> Result<Furnished> {
