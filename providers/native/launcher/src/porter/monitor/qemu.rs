@@ -110,7 +110,10 @@ fn describe(machine: &Machine) -> Command {
             "tcg,thread=multi,tb-size=256",
             "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+rdrand,-svm",
         ),
-        (true, true) => ("tcg,thread=multi,tb-size=256", "max"),
+        (true, true) => (
+            "tcg,thread=multi,tb-size=256",
+            "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+rdrand,+svm,+npt",
+        ),
         (false, false) => ("kvm", "host,-vmx,-svm"),
         (false, true) => ("kvm", "host"),
     };
@@ -138,8 +141,10 @@ fn describe(machine: &Machine) -> Command {
         "virtserialport,chardev=link,nr=1",
     ]);
     if machine.mkfs.is_some() {
+        // QEMU would otherwise open it for writing only after a restore, when it no longer may.
+        let opening = "auto-read-only=off,file.locking=off";
         let drive = format!(
-            "if=none,id=disk,format=raw,werror=report,file.locking=off,file={}",
+            "if=none,id=disk,format=raw,werror=report,discard=unmap,{opening},file={}",
             place::DISK
         );
         command.args(["-drive", &drive, "-device", "virtio-blk-pci,drive=disk"]);

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, Error, ErrorKind, Result};
@@ -171,13 +171,15 @@ pub(in crate::tenant) fn join() -> io::Result<()> {
 fn mount_disk(dirs: &[PathBuf]) -> io::Result<()> {
     fs::create_dir(STAGE)?;
     // Initialising inode tables would take gigabytes of the host's disk.
-    mount::mount("/dev/vda", STAGE, "ext4", MountFlags::empty(), c"noinit_itable")?;
+    mount::mount("/dev/vda", STAGE, "ext4", MountFlags::empty(), c"noinit_itable,discard")?;
     for dir in dirs {
         let own = Path::new(STAGE).join(dir.strip_prefix("/").unwrap_or(dir));
         fs::create_dir_all(dir)?;
         if !own.exists() {
             fs::create_dir_all(&own)?;
-            fs::set_permissions(&own, dir.metadata()?.permissions())?;
+            let covered = dir.metadata()?;
+            chown(&own, Some(covered.uid()), Some(covered.gid()))?;
+            fs::set_permissions(&own, covered.permissions())?;
         }
         bind(own, dir.to_str().ok_or(io::ErrorKind::InvalidFilename)?)?;
     }
