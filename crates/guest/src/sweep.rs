@@ -20,7 +20,8 @@ const CHASES: usize = 64;
 pub enum Mark {
     /// `RLIMIT_LOCKS`, which Linux has ignored since 2.4.
     Locks = libc::RLIMIT_LOCKS,
-    /// `RLIMIT_RSS`, which is as idle, for gVisor, where the other cannot be set.
+    /// `RLIMIT_RSS`, which is as idle. gVisor cannot set the other, and a machine leaves that to
+    /// native sandboxes inside it.
     Resident = libc::RLIMIT_RSS,
 }
 

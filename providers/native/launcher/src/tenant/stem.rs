@@ -28,7 +28,7 @@ pub(super) struct Furnished {
 pub(super) fn run(root: Option<OwnedFd>, door: UnixStream, mut notes: UnixStream) -> i32 {
     let _ = rustix::thread::set_name(crate::INIT_NAME);
     let mut tell = |note| drop(record::write(&mut notes, &note));
-    let mark = if root.is_some() { Mark::Locks } else { Mark::Resident };
+    let mark = Mark::Resident;
     let prepare = || -> Result<_> {
         let rooms = root.map(machine::Rooms::enter).transpose()?;
         rooms.is_none().then(gvisor::enter).transpose()?;
