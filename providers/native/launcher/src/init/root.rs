@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use pinfold_core::{Context, Mount, MountMode, Result};
@@ -54,8 +54,7 @@ impl<'a> Root<'a> {
                 guarded.map(|file| GuardedDisk { file, reserve: plan.disk_reserve }),
             );
             let this = Self { plan, layers, root, blank, settings, private, disks };
-            system::program_dirs(plan)
-                .try_for_each(|dir| this.hide_home(dir.as_ref(), dir.as_ref()))?;
+            this.hide_home_in_programs()?;
             plan.rootfs().map_or(Ok(()), |rootfs| this.hide_home(rootfs, Path::new("/")))?;
             if plan.is_on_host() {
                 this.hide(Path::new("/usr/local/etc"))?;
@@ -91,9 +90,7 @@ impl<'a> Root<'a> {
         const FAILURE: &str = "cannot build the sandbox's root filesystem";
         // Where an image has no place for them, the kernel still loads what it needs by itself.
         if let Some(modules) = modules
-            && mounts::resolve(&self.root, "/lib".as_ref()).is_ok()
-            && let Ok(place) =
-                mounts::mount_point(self.root.as_fd(), "/lib/modules".as_ref(), true, &self.private)
+            && let Ok(place) = self.place_for_modules()
         {
             attach(modules, place, "").context(FAILURE)?;
         }
@@ -102,6 +99,21 @@ impl<'a> Root<'a> {
         let copies =
             views.iter().map(mounts::copy_of).collect::<io::Result<Vec<_>>>().context(FAILURE)?;
         Ok(([root].into_iter().chain(copies).collect(), self.disks))
+    }
+
+    fn place_for_modules(&self) -> io::Result<OwnedFd> {
+        let lib = mounts::resolve(&self.root, "/lib".as_ref())?;
+        let find =
+            || mounts::mount_point(self.root.as_fd(), "/lib/modules".as_ref(), true, &self.private);
+        match find() {
+            // The host's programs are read-only, and a container has no modules of its own.
+            Err(_) if self.plan.is_on_host() => {
+                add_directory(&lib, "modules")?;
+                // An overlay shows what was covered in its layers.
+                self.hide_home_in_programs().and_then(|()| find())
+            }
+            found => found,
+        }
     }
 
     /// Returns the top of each mount.
@@ -149,6 +161,12 @@ impl<'a> Root<'a> {
         Ok(())
     }
 
+    /// Covers pinfold's state where it lies among the host's programs.
+    fn hide_home_in_programs(&self) -> io::Result<()> {
+        system::program_dirs(self.plan)
+            .try_for_each(|dir| self.hide_home(dir.as_ref(), dir.as_ref()))
+    }
+
     /// Covers pinfold's state where `host`, shown at `guest`, contains it. It holds the images, and
     /// the other sandboxes' files and sockets, and a socket answers even through a read-only mount.
     fn hide_home(&self, host: &Path, guest: &Path) -> io::Result<()> {
@@ -175,6 +193,19 @@ impl<'a> Root<'a> {
             place => attach(mounts::copy_of(&self.blank)?, place?, ""),
         }
     }
+}
+
+/// Covers `dir` with a read-only view that has one more directory.
+fn add_directory(dir: &OwnedFd, name: &str) -> io::Result<()> {
+    let extra = mounts::new_filesystem("tmpfs", &[], mounts::INERT)?;
+    fs::mkdirat(&extra, name, Mode::from_raw_mode(0o755))?;
+    // A layer must be mounted somewhere.
+    attach(&extra, fs::CWD, "proc")?;
+    let [upper, lower] = [dir, &extra].map(|fd| format!("/proc/self/fd/{}", fd.as_raw_fd()));
+    let options = [("lowerdir", &*format!("{upper}:{lower}")), ("userxattr", "")];
+    let view = mounts::new_filesystem("overlay", &options, READ_ONLY);
+    mount::unmount("proc", UnmountFlags::DETACH)?;
+    attach(view?, dir, "")
 }
 
 pub(super) fn pivot() -> io::Result<()> {
