@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 use pinfold::units::MIB;
-use pinfold::{Command, CommandId, ErrorKind, MountMode, OnTimeout, Outcome, Sandbox, State};
+use pinfold::{
+    Command, CommandId, ErrorKind, HostName, MountMode, OnTimeout, Outcome, Sandbox, Secret, State,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
 
 use crate::{Bed, Case, Checked, Probe, cases, ensure, eventually, read_until, refused, same};
 
@@ -16,6 +19,7 @@ pub(super) const CASES: &[Case] = cases![
     a_streaming_command_goes_on_in_parent_and_forks[MemorySnapshot],
     open_files_go_on_in_a_fork_of_a_fork[MemorySnapshot, MountCow],
     a_server_answers_in_each_fork[MemorySnapshot, Port],
+    a_copy_goes_on_with_the_names_and_authority_that_it_knew[MemorySnapshot, Secret],
     a_fork_can_leave_the_processes_out[MemorySnapshot],
     five_rounds_of_pause_to_disk_keep_everything[MemorySnapshot, Detach, Stop],
     five_rounds_of_automatic_pause_keep_everything[MemorySnapshot, Timeout],
@@ -175,6 +179,35 @@ async fn a_server_answers_in_each_fork(bed: &Bed) -> Checked {
     same(answer, "42")?;
     // The copy of it has broken, or the server would wait on it for ever.
     same(ask(&child, "1 + 1").await?, "2")
+}
+
+async fn a_copy_goes_on_with_the_names_and_authority_that_it_knew(bed: &Bed) -> Checked {
+    let host = TcpListener::bind("127.0.0.1:0").await?;
+    let (name, port) = (HostName::HOST, host.local_addr()?.port());
+    let secret = Secret::new("TOKEN", "api.example.com", "a value that is never sent")?;
+    let spec = bed.spec().allow(format!("{name}:{port}").parse()?).secret(secret);
+    let parent = bed.create(spec.clone()).await?;
+    let setup = format!(
+        "
+import base64
+def public_key():
+    last = open(os.environ['SSL_CERT_FILE']).read().split('-----')[-3]
+    return base64.b64decode(last).split(bytes.fromhex('03420004'))[1][:64].hex()
+other, address = socket.gethostbyname('api.example.com'), socket.gethostbyname('{name}')
+def hear(): return socket.create_connection((address, {port})).recv(5).decode()"
+    );
+    keeper(&parent, &setup).await?;
+    let known = ask(&parent, "public_key(), other, address").await?;
+    parent.snapshot(&bed.name("online")).await?;
+    let restored = bed.create(spec.from_snapshot(bed.name("online"))).await?;
+    for copy in [&parent.fork(1).await?[0], &restored] {
+        let greet = async { Ok(host.accept().await?.0.write_all(b"hello").await?) };
+        same(try_join(ask(copy, "hear()"), greet).await?.0, "hello")?;
+        let anew =
+            format!("public_key(), *map(socket.gethostbyname, ['api.example.com', '{name}'])");
+        same(ask(copy, &format!("({anew})")).await?, known.as_str())?;
+    }
+    Ok(())
 }
 
 async fn a_fork_can_leave_the_processes_out(bed: &Bed) -> Checked {

@@ -116,12 +116,12 @@ impl Tenant {
     /// Runs until the porter ends the monitor.
     fn serve(&mut self) -> io::Result<()> {
         loop {
-            match self.tunnel.next(None)? {
+            match self.tunnel.next(self.network.deadline())? {
                 Event::Message(message) => self.obey(message)?,
                 Event::Ready(NOTES) => self.pass_notes()?,
                 Event::Ready(CHILDREN) => self.reap()?,
                 Event::Ready(token) => self.network.attend(token, &mut self.tunnel),
-                Event::Timeout => {}
+                Event::Timeout => self.network.let_out(&mut self.tunnel),
             }
         }
     }
@@ -152,7 +152,7 @@ impl Tenant {
                 }
             }
             Inward::Restored => {
-                self.network.forget_dials();
+                self.network.restored();
                 self.inherited = self.tunnel.start_afresh();
             }
             Inward::Renew(now, seed) => {

@@ -1,10 +1,13 @@
 //! The tenant's part in networking: it takes what the workload sends out, and dials its ports.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use pinfold_capture::{Kernel, Listeners, destination, places};
 use pinfold_core::Context;
@@ -22,6 +25,9 @@ const QUERIES: u32 = NETWORK + 1;
 /// How many DNS queries may wait for an answer.
 const PENDING: usize = 1024;
 
+/// How long a restored workload's connections and queries wait for a gateway.
+const GATEWAY_PATIENCE: Duration = Duration::from_secs(5);
+
 pub(super) struct Network {
     kernel: Kernel,
     notes: UnixStream,
@@ -30,6 +36,8 @@ pub(super) struct Network {
     dials: BTreeMap<u32, Dial>,
     serial: u32,
     traffic: Traffic,
+    /// Set in a restored copy until its own gateway is there, or for long enough that none will be.
+    held_until: Rc<Cell<Option<Instant>>>,
 }
 
 /// A connection to a port that is being made, to the address with this index.
@@ -48,6 +56,7 @@ impl Network {
             dials: BTreeMap::new(),
             serial: FIRST_OPENED,
             traffic: Traffic::default(),
+            held_until: Rc::default(),
         }
     }
 
@@ -65,7 +74,12 @@ impl Network {
                 udp.iter().try_for_each(|it| tunnel.watch(it, QUERIES))?;
                 tunnel.attach(
                     channel::NAMES,
-                    Ok(Names { sockets: udp, askers: vec![None; PENDING], last: 0 }),
+                    Ok(Names {
+                        sockets: udp,
+                        askers: vec![None; PENDING],
+                        last: 0,
+                        held_until: self.held_until.clone(),
+                    }),
                 );
                 self.listeners = tcp;
             }
@@ -82,6 +96,18 @@ impl Network {
         if let failed @ Err(_) = begin().context(FAILURE) {
             tunnel.tell(&Outward::Captured(failed));
         }
+        self.let_out(tunnel);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.held_until.get()
+    }
+
+    pub(super) fn let_out(&mut self, tunnel: &mut Tunnel) {
+        if self.held_until.take().is_some() {
+            self.accept(tunnel);
+            tunnel.poke(channel::NAMES);
+        }
     }
 
     pub(super) fn attend(&mut self, token: u32, tunnel: &mut Tunnel) {
@@ -93,7 +119,7 @@ impl Network {
     }
 
     fn accept(&mut self, tunnel: &mut Tunnel) {
-        for listener in &self.listeners {
+        for listener in self.listeners.iter().filter(|_| self.held_until.get().is_none()) {
             while let Ok((stream, _)) = listener.accept() {
                 let Some(address) = destination(&stream) else { continue };
                 self.serial = self.serial.checked_add(2).unwrap_or(FIRST_OPENED);
@@ -145,9 +171,15 @@ impl Network {
         }
     }
 
-    /// They were for another porter.
-    pub(super) fn forget_dials(&mut self) {
+    /// This is a copy, whose workload is about to run on as if its network had never gone.
+    pub(super) fn restored(&mut self) {
+        // They were for another porter.
         self.dials.clear();
+        if !self.listeners.is_empty() {
+            self.held_until.set(Some(Instant::now() + GATEWAY_PATIENCE));
+            // gVisor saves no route or rule. If this fails, so does the capture that follows.
+            let _ = (self.kernel == Kernel::Gvisor).then(|| pinfold_capture::divert(self.kernel));
+        }
     }
 }
 
@@ -157,6 +189,7 @@ struct Names {
     /// The socket, the sender and the sender's own id.
     askers: Vec<Option<(usize, SocketAddr, [u8; 2])>>,
     last: u16,
+    held_until: Rc<Cell<Option<Instant>>>,
 }
 
 impl Endpoint for Names {
@@ -165,7 +198,9 @@ impl Endpoint for Names {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        for (index, socket) in self.sockets.iter().enumerate() {
+        for (index, socket) in
+            self.sockets.iter().enumerate().filter(|_| self.held_until.get().is_none())
+        {
             match socket.recv_from(buffer) {
                 Ok((len @ 2.., sender)) => {
                     self.last = self.last.wrapping_add(1);
