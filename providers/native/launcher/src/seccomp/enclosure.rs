@@ -51,5 +51,13 @@ pub(crate) fn for_gvisor(key: u64, writes_to_host: bool) -> Vec<libc::sock_filte
 
 /// For a workload inside, which may do anything but change its mark.
 pub(crate) fn for_marks(mark: Mark, key: u64) -> Vec<libc::sock_filter> {
-    bpf::compile_exceptions(&marks(mark, key, Allow))
+    let mut rules = Vec::from(marks(mark, key, Allow));
+    if mark == Mark::Resident {
+        // In gVisor a splice that waits for a pipe may go on to wait for its file, for ever.
+        // Programs take this error for a descriptor that needs a plain read and write.
+        let never_waits = Test::has_any(5, libc::SPLICE_F_NONBLOCK);
+        let rule = Rule::by_default(Fail(libc::EINVAL)).when([never_waits], Allow);
+        rules.push((libc::SYS_splice, rule));
+    }
+    bpf::compile_exceptions(&rules)
 }
