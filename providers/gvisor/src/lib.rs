@@ -3,12 +3,13 @@
 //! `runsc` runs inside a native sandbox, which gives it its files, ids and limits.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use pinfold_core::units::MIB;
 use pinfold_core::{
-    Capabilities, Check, Error, ErrorKind, Feature, Isolation, Provider, Result, Spec, Verdict,
-    async_trait, find_program, text,
+    Capabilities, Check, Error, ErrorKind, Feature, Isolation, Provider, Result, Shortfall, Spec,
+    Verdict, async_trait, find_program, text,
 };
 use pinfold_native::{
     DISK_RESERVE, Engine, Facts, MEMORY_RESERVE, Monitor, Native, Outfit, Request,
@@ -27,10 +28,14 @@ const HEADROOM: u64 = 384 * MIB;
 
 /// The provider. `home` is a directory of its own, beside the native provider's.
 pub fn open(home: &Path) -> Result<impl Provider + use<>> {
-    Native::with_engine(home, Gvisor)
+    Native::with_engine(home, Gvisor::default())
 }
 
-struct Gvisor;
+#[derive(Default)]
+struct Gvisor {
+    /// Set if the caller has no subordinate ids. `runsc` must be root, whoever the sandbox's user is.
+    single_id: OnceLock<Shortfall>,
+}
 
 fn runsc() -> Result<PathBuf> {
     find_program("runsc", "PINFOLD_RUNSC")?.ok_or_else(|| {
@@ -56,11 +61,19 @@ impl Engine for Gvisor {
         let lacking =
             [DevTty, ProtectedGuest, SharedLocks, SharedMappings, SetId, Xattrs, StoredPipes];
         capabilities.features.retain(|feature| !lacking.contains(feature));
+        if let Some(shortfall) = capabilities.shortfalls.get(&Feature::ManyUsers) {
+            self.single_id.get_or_init(|| shortfall.clone());
+        }
         // gVisor counts them itself.
         capabilities.offer(Feature::PidsLimit, None);
     }
 
     fn outfit(&self, Request { spec, memory, pids, saved }: &Request<'_>) -> Result<Outfit> {
+        if let Some(Shortfall { reason, fix }) = self.single_id.get() {
+            return Err(Error::new(ErrorKind::Unavailable, "gVisor needs subordinate ids")
+                .with_cause(reason)
+                .with_hint(fix));
+        }
         let asked =
             saved.unwrap_or(&spec.options).get(PLATFORM).map_or(PLATFORMS[0], String::as_str);
         let platform = PLATFORMS.into_iter().find(|it| it.eq_ignore_ascii_case(asked));
