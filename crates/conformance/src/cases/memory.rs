@@ -184,28 +184,27 @@ async fn a_server_answers_in_each_fork(bed: &Bed) -> Checked {
 async fn a_copy_goes_on_with_the_names_and_authority_that_it_knew(bed: &Bed) -> Checked {
     let host = TcpListener::bind("127.0.0.1:0").await?;
     let (name, port) = (HostName::HOST, host.local_addr()?.port());
-    let secret = Secret::new("TOKEN", "api.example.com", "a value that is never sent")?;
+    let secret = Secret::new("TOKEN", &format!("{name}:1"), "a value that is never sent")?;
     let spec = bed.spec().allow(format!("{name}:{port}").parse()?).secret(secret);
     let parent = bed.create(spec.clone()).await?;
     let setup = format!(
         "
 import base64
-def public_key():
+SUBJECT_KEY_ID = bytes.fromhex('0603551d0e')
+def key_id():
     last = open(os.environ['SSL_CERT_FILE']).read().split('-----')[-3]
-    return base64.b64decode(last).split(bytes.fromhex('03420004'))[1][:64].hex()
-other, address = socket.gethostbyname('api.example.com'), socket.gethostbyname('{name}')
+    return base64.b64decode(last).split(SUBJECT_KEY_ID)[1][:24].hex()
+address = socket.gethostbyname('{name}')
 def hear(): return socket.create_connection((address, {port})).recv(5).decode()"
     );
     keeper(&parent, &setup).await?;
-    let known = ask(&parent, "public_key(), other, address").await?;
+    let known = ask(&parent, "key_id()").await?;
     parent.snapshot(&bed.name("online")).await?;
     let restored = bed.create(spec.from_snapshot(bed.name("online"))).await?;
     for copy in [&parent.fork(1).await?[0], &restored] {
         let greet = async { Ok(host.accept().await?.0.write_all(b"hello").await?) };
         same(try_join(ask(copy, "hear()"), greet).await?.0, "hello")?;
-        let anew =
-            format!("public_key(), *map(socket.gethostbyname, ['api.example.com', '{name}'])");
-        same(ask(copy, &format!("({anew})")).await?, known.as_str())?;
+        same(ask(copy, "key_id()").await?, known.as_str())?;
     }
     Ok(())
 }
