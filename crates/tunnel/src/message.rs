@@ -97,6 +97,9 @@ pub struct Setup {
     pub pids: u32,
     /// The free space that it must leave on the host's disks, in bytes.
     pub disk_reserve: u64,
+    /// The directories of its root that the host has read-only. Installers ask before they choose a
+    /// place, so its own kernel must say so too.
+    pub read_only: Vec<PathBuf>,
     /// Its mounts, each after any that contains it.
     pub mounts: Vec<Attachment>,
     /// The directories that lie on a machine's own disk.

@@ -94,6 +94,7 @@ impl Outfit {
             memory: std::mem::replace(&mut plan.memory, self.host_memory),
             pids: std::mem::replace(&mut plan.pids, self.host_pids),
             disk_reserve: if plan.disk.is_some() { 0 } else { plan.disk_reserve },
+            read_only: Vec::new(),
             mounts: plan.mounts.iter().map(attach).collect(),
             local_dirs: self.local_dirs.clone(),
             systemd: self.systemd,

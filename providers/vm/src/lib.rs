@@ -60,6 +60,7 @@ impl Engine for Vm {
         capabilities.isolation = Isolation::Vm;
         capabilities.options = &[DISK_RESERVE, MEMORY_RESERVE, BOOT, LOCAL_DIRS];
         capabilities.features.remove(&Feature::ProtectedGuest);
+        capabilities.features.remove(&Feature::SharedMappings);
         for feature in
             [MemoryLimit, PidsLimit, Emulation, RealRoot, Systemd, KernelModules, Fuse, NestedKvm]
         {

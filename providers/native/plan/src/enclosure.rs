@@ -111,13 +111,14 @@ pub enum Call {
 }
 
 /// How memory is saved.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Saving {
     /// The new directory, under [`WORK`](crate::layout::WORK). It is removed if it is still there
     /// when the connection ends.
     pub name: String,
     /// Whether it must survive a power cut.
     pub durable: bool,
-    /// Whether it is for another sandbox, which needs a copy of the machine's disk.
+    /// Whether it is for another sandbox, which needs a copy of the machine's disk. If not, a machine
+    /// stands still until the connection ends.
     pub with_disk: bool,
 }

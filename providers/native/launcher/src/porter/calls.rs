@@ -4,15 +4,16 @@ use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use pinfold_core::{Context, Error, ErrorKind, Result};
-use pinfold_native_plan::Call;
+use pinfold_native_plan::{Call, Saving};
 use pinfold_tunnel::Socket;
 use pinfold_tunnel::message::Inward;
 use pinfold_wire::passing;
 
 use super::{Porter, network, now, room};
+use crate::init::jail::place;
 
 /// A client's connection, which lasts until the client closes it.
 pub(super) struct Caller {
@@ -25,8 +26,12 @@ enum Stage {
     Asking,
     AwaitingCapture,
     AwaitingDial(u16),
+    Queued(Saving),
     /// It is to take this directory away.
-    Collecting(PathBuf),
+    Collecting {
+        dir: PathBuf,
+        stands_still: bool,
+    },
     Answered,
 }
 
@@ -58,16 +63,10 @@ impl Porter {
         match passing::receive(&caller.stream) {
             Ok((call, _)) if caller.stage == Stage::Asking => self.take(number, &mut caller, call),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            _ => {
-                if let Stage::Collecting(dir) = caller.stage {
-                    let _ = fs::remove_dir_all(dir);
-                    self.monitor.run_on();
-                    self.tunnel.tell(&Inward::Wake(now()));
-                }
-                return;
-            }
+            _ => return self.see_off(caller.stage),
         }
         self.callers.insert(number, caller);
+        self.take_saves();
     }
 
     fn take(&mut self, number: u32, caller: &mut Caller, call: Call) {
@@ -81,13 +80,42 @@ impl Porter {
                 self.tunnel.tell(&Inward::Dial(number, port));
                 caller.stage = Stage::AwaitingDial(port);
             }
-            Call::Save(saving) => {
-                if let Err(error) = room::check(self.disk_reserve, saving.with_disk) {
-                    return caller.answer(Err(error));
+            Call::Save(saving) => caller.stage = Stage::Queued(saving),
+        }
+    }
+
+    /// One at a time: other calls come in while a save waits for the tenant.
+    fn take_saves(&mut self) {
+        if std::mem::replace(&mut self.is_saving, true) {
+            return;
+        }
+        let queued = |(number, caller): (&u32, &Caller)| match &caller.stage {
+            Stage::Queued(saving) => Some((*number, saving.clone())),
+            _ => None,
+        };
+        while let Some((number, saving)) = self.callers.iter().find_map(queued) {
+            let (dir, saved) = match room::check(self.disk_reserve, saving.with_disk) {
+                Ok(()) => self.save(&saving),
+                refused => (Path::new(place::WORK).join(&saving.name), refused),
+            };
+            let stage = Stage::Collecting { dir, stands_still: !saving.with_disk };
+            match self.callers.get_mut(&number) {
+                Some(caller) => {
+                    caller.answer(saved.map(|()| Vec::new()));
+                    caller.stage = stage;
                 }
-                let (dir, saved) = self.save(&saving);
-                caller.answer(saved.map(|()| Vec::new()));
-                caller.stage = Stage::Collecting(dir);
+                None => self.see_off(stage),
+            }
+        }
+        self.is_saving = false;
+    }
+
+    fn see_off(&mut self, stage: Stage) {
+        if let Stage::Collecting { dir, stands_still } = stage {
+            let _ = fs::remove_dir_all(dir);
+            if stands_still {
+                self.monitor.run_on();
+                self.tunnel.tell(&Inward::Wake(now()));
             }
         }
     }

@@ -16,6 +16,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use pinfold_core::{Context, Error, ErrorKind, Result};
@@ -28,6 +29,7 @@ use self::calls::Caller;
 use self::monitor::{Complaints, Monitor};
 use self::shares::Shares;
 use crate::init::FAILED;
+use crate::init::system::program_dirs;
 
 /// What is watched. Callers have the numbers from [`FIRST_OPENED`] on.
 const GUEST_DOOR: u32 = 0;
@@ -56,6 +58,7 @@ struct Porter {
     callers: BTreeMap<u32, Caller>,
     /// The last number given to a channel or a caller.
     serial: u32,
+    is_saving: bool,
     patience: Duration,
     disk_reserve: u64,
     key: u64,
@@ -102,6 +105,7 @@ impl Porter {
             doors,
             callers: BTreeMap::new(),
             serial: FIRST_OPENED + 1,
+            is_saving: false,
             patience,
             disk_reserve: plan.disk_reserve,
             key,
@@ -117,7 +121,9 @@ impl Porter {
                 porter.await_step(deadline)?;
             }
             porter.tunnel.tell(&Inward::Renew(now(), seed));
-            let Some(setup) = setup else { return Ok(()) };
+            let Some(mut setup) = setup else { return Ok(()) };
+            let is_bare = |dir: &PathBuf| plan.mounts.iter().all(|mount| mount.guest != *dir);
+            setup.read_only = program_dirs(&plan).map(Into::into).filter(is_bare).collect();
             porter.tunnel.tell(&Inward::Begin(Box::new(setup)));
             porter.await_step(deadline)
         };

@@ -1,6 +1,5 @@
 //! What is particular to gVisor, on the inside.
 
-use std::env;
 use std::fs::{self, File};
 use std::io::{self, Write};
 
@@ -13,11 +12,8 @@ use rustix::mount::{
 };
 use rustix::stdio;
 
-use super::stem::Furnished;
+use super::stem::{Furnished, seal};
 use crate::init::{choose_cpus, lockdown};
-
-/// The variable with the directories that the host has mounted read-only, between colons.
-pub(crate) const READ_ONLY: &str = "PINFOLD_READ_ONLY";
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
@@ -54,17 +50,10 @@ pub(super) fn enter() -> Result<()> {
         if rustix::fs::statfs("/tmp")?.f_type == TMPFS_MAGIC {
             unmount("/tmp", UnmountFlags::empty())?;
         }
-        // It would call them writable, and installers ask before they choose a place.
-        env::var(READ_ONLY).unwrap_or_default().split_terminator(':').try_for_each(seal)?;
         mount("proc", "/proc", "proc", MountFlags::NOSUID | MountFlags::NOEXEC, None)?;
-        seal("/proc/sys")
+        seal("/proc/sys".as_ref())
     };
     enter().context("cannot arrange the sandbox's mounts")
-}
-
-fn seal(dir: &str) -> io::Result<()> {
-    mount_bind_recursive(dir, dir)?;
-    Ok(mount_remount(dir, MountFlags::BIND | MountFlags::RDONLY, "")?)
 }
 
 pub(super) fn furnish(setup: &Setup) -> Result<Furnished> {

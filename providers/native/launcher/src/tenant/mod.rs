@@ -24,7 +24,6 @@ use pinfold_tunnel::{Endpoint, Event, Socket, Tunnel};
 use pinfold_wire::{passing, record};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-pub(crate) use self::gvisor::READ_ONLY;
 pub(crate) use self::machine::{MODPROBE, modprobe};
 use self::network::Network;
 
@@ -66,6 +65,11 @@ pub(crate) fn run(kernel: Kernel) -> i32 {
         Ok(()) => 0,
         Err(error) => {
             eprintln!("pinfold: {error:#}");
+            if kernel == Kernel::Linux {
+                // An exit would bury those words under a kernel panic.
+                let _ = rustix::termios::tcdrain(rustix::stdio::stderr());
+                let _ = rustix::system::reboot(rustix::system::RebootCommand::Restart);
+            }
             1
         }
     }
@@ -129,6 +133,10 @@ impl Tenant {
     fn obey(&mut self, message: Inward) -> io::Result<()> {
         match message {
             Inward::Begin(setup) => self.begin(*setup)?,
+            // A template has no guest, and is found by whoever lists the sandboxes.
+            Inward::Visit(number) if !self.has_begun => {
+                self.tunnel.attach(number, Err::<Socket, _>(io::ErrorKind::NotConnected.into()))
+            }
             Inward::Visit(number) => {
                 let visit = UnixStream::pair().and_then(|(ours, theirs)| {
                     passing::send(&self.door, &Arrival::Host, &[theirs.as_fd()])?;

@@ -2,14 +2,17 @@
 //!
 //! It works in two steps. The first is the same for every sandbox, so a template has it behind it.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use pinfold_core::{Context, Result};
 use pinfold_guest::{Cgroup, Config, Door, GuardedDisk, Mark, Workload, sys};
 use pinfold_tunnel::message::{Outward, Setup};
 use pinfold_wire::{passing, record};
 use rustix::event::epoll;
+use rustix::mount::{MountFlags, mount_bind_recursive, mount_remount};
 use rustix::thread::{CapabilitySet, CpuSet};
 
 use super::{gvisor, machine, systemd};
@@ -45,6 +48,11 @@ pub(super) fn run(root: Option<OwnedFd>, door: UnixStream, mut notes: UnixStream
 
     let begin = || -> Result<Config> {
         let (setup, trees) = passing::receive::<Setup>(&door).context("the tenant has died")?;
+        setup
+            .read_only
+            .iter()
+            .try_for_each(|dir| seal(dir))
+            .context("cannot mount the host's programs")?;
         let Furnished { cgroup, capabilities, cpus, disks, flushed } = match rooms {
             Some(rooms) => rooms.furnish(&setup, trees.rest())?,
             None => gvisor::furnish(&setup)?,
@@ -71,4 +79,10 @@ pub(super) fn run(root: Option<OwnedFd>, door: UnixStream, mut notes: UnixStream
     tell(Outward::Began(config.as_ref().map(drop).map_err(Clone::clone)));
     tell(Outward::Ended(config.and_then(pinfold_guest::serve).is_ok()));
     0
+}
+
+/// Makes a directory read-only, in the old words that gVisor knows too.
+pub(super) fn seal(dir: &Path) -> io::Result<()> {
+    mount_bind_recursive(dir, dir)?;
+    Ok(mount_remount(dir, MountFlags::BIND | MountFlags::RDONLY, "")?)
 }

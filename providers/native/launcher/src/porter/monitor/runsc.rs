@@ -15,7 +15,7 @@ use serde_json::json;
 use super::{Complaints, Monitor, Premises, Started};
 use crate::init::jail::place;
 use crate::init::lockdown::{GUEST_ONLY, WORKLOAD};
-use crate::init::system::{BLANK, program_dirs};
+use crate::init::system::BLANK;
 use crate::{seccomp, sys, tenant};
 
 const BUNDLE: &str = "/tmp/bundle";
@@ -108,8 +108,6 @@ fn describe(plan: &Plan) -> serde_json::Value {
     let capabilities = WORKLOAD | GUEST_ONLY | CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
     let capabilities =
         Vec::from_iter(capabilities.iter_names().map(|(name, _)| format!("CAP_{name}")));
-    let is_covered = |dir: &&str| plan.mounts.iter().any(|it| it.guest == Path::new(dir));
-    let read_only = Vec::from_iter(program_dirs(plan).filter(|dir| !is_covered(dir)));
     let files = process::getrlimit(Resource::Nofile).current;
     json!({
         "ociVersion": "1.0.2",
@@ -119,7 +117,7 @@ fn describe(plan: &Plan) -> serde_json::Value {
         "process": {
             "args": [programs.join(TENANT), tenant::GVISOR],
             "cwd": "/",
-            "env": ["HOME=/", format!("{}={}", tenant::READ_ONLY, read_only.join(":"))],
+            "env": ["HOME=/"],
             "user": {"uid": 0, "gid": 0},
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             "rlimits": [{"type": "RLIMIT_NOFILE", "soft": files, "hard": files}],
