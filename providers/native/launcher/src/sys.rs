@@ -190,3 +190,12 @@ pub(crate) fn bind_loop(device: BorrowedFd<'_>, file: BorrowedFd<'_>) -> io::Res
     // SAFETY: the request reads the 304 bytes of one `loop_config`.
     check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &config) }).map(drop)
 }
+
+/// The CPU's time stamp counter, where it has one.
+pub(crate) fn time_stamp() -> Option<u64> {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every such CPU has the instruction, which touches no memory.
+    return Some(unsafe { std::arch::x86_64::_rdtsc() });
+    #[cfg(not(target_arch = "x86_64"))]
+    None
+}

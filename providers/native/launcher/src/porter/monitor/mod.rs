@@ -5,6 +5,7 @@ mod lend;
 mod memory;
 mod qemu;
 mod qmp;
+mod rate;
 mod runsc;
 
 use std::fs;

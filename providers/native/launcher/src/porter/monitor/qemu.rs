@@ -20,7 +20,7 @@ use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet};
 use super::lend::{self, Lender};
 use super::memory::Memory;
 use super::qmp::Qmp;
-use super::{Complaints, Monitor, Premises, Started, disk};
+use super::{Complaints, Monitor, Premises, Started, disk, rate};
 use crate::init::jail::place;
 use crate::{seccomp, sys, tenant};
 
@@ -155,9 +155,11 @@ fn describe(machine: &Machine) -> Command {
 fn kernel_line(machine: &Machine) -> String {
     // Emulated CPUs do not speculate, and with random addresses QEMU would translate each program anew.
     let emulated = if machine.emulated {
-        "mitigations=off norandmaps tsc=reliable no_timer_check"
+        // With 0 the kernel measures it.
+        let khz = rate::khz().unwrap_or(0);
+        format!("mitigations=off norandmaps tsc=reliable tsc_early_khz={khz} no_timer_check")
     } else {
-        ""
+        String::new()
     };
     // No device needs a bounce buffer, and every template would hold one.
     let always = "console=ttyS0 quiet panic=-1 swiotlb=1";
