@@ -55,6 +55,8 @@ impl Rooms {
             bind_read_only(BOOT_ID, "proc/sys/kernel/random/boot_id")?;
             let (workload, cgroup) = cgroups()?;
             let modules = open_place(MODULES)?;
+            // Even out of sight, it would let a container inside get around a masked `/proc`.
+            mount::unmount("/proc", UnmountFlags::DETACH)?;
             mount::mount_move(".", "/")?;
             rustix::process::chroot(".")?;
             // As on any server, which containers inside rely on.
