@@ -47,7 +47,7 @@ pub(crate) fn can_store(pid: i32) -> bool {
         let is_writable = || {
             let info = format!("/proc/{pid}/fdinfo/{}", entry.file_name().display());
             // The number is octal, and its last digit holds the access mode.
-            field(&fs::read_to_string(info).unwrap_or_default(), "flags:") % 10 != 0
+            !field(&fs::read_to_string(info).unwrap_or_default(), "flags:").is_multiple_of(10)
         };
         fs::read_link(entry.path()).is_ok_and(|it| it.has_root() && !it.starts_with("/dev"))
             && is_writable()

@@ -78,7 +78,7 @@ impl Native {
     pub(crate) fn since_standstill(&self, id: &SandboxId) -> Duration {
         let Ok(file) = File::open(self.home.dir(id).join(STANDSTILL)) else { return Duration::MAX };
         let is_still =
-            self.is_marked_paused(id) || file.try_lock().and_then(|()| Ok(file.unlock())).is_err();
+            self.is_marked_paused(id) || file.try_lock().map(|()| file.unlock()).is_err();
         let ended = file.metadata().and_then(|file| file.modified()).ok().filter(|_| !is_still);
         ended.and_then(|time| time.elapsed().ok()).unwrap_or_default()
     }

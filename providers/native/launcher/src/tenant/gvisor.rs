@@ -7,9 +7,7 @@ use pinfold_core::{Context, Result};
 use pinfold_guest::{Cgroup, CgroupEntry, GuardedDisk, sys};
 use pinfold_tunnel::Tunnel;
 use pinfold_tunnel::message::Setup;
-use rustix::mount::{
-    MountFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, mount_remount, unmount,
-};
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 use rustix::stdio;
 
 use super::stem::{Furnished, seal};
