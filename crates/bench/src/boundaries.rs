@@ -22,6 +22,15 @@ fn runsc(bed: &Bed, args: &[&str]) -> Command {
     command
 }
 
+/// The same files as an image. A fork of a sandbox on a directory would first copy all of that.
+fn on_image(bed: &Bed, spec: &Spec) -> Result<Spec> {
+    bed.runtime.block_on(async {
+        let name = unique_name();
+        bed.client.create(bed.spec()).await?.snapshot(&name).await?;
+        Ok(spec.clone().from_snapshot(name))
+    })
+}
+
 /// From the fork until the first command's result in each child.
 fn fork(bed: &Bed, parent: &Sandbox, count: usize) -> Result<Duration> {
     bed.runtime.block_on(async {
@@ -69,6 +78,8 @@ pub(crate) fn gvisor(bed: &Bed) -> Result {
     target("pinfold exec against runsc exec", theirs / command_line, 3.0);
     target("the library", theirs / library, 3.0);
 
+    let spec = on_image(bed, &spec)?;
+    let sandbox = bed.runtime.block_on(bed.client.create(spec.clone()))?;
     let [_] = Race::new("gVisor: fork and first command")
         .with_own_clock("one child", || fork(bed, &sandbox, 1))
         .run(12, REST)?;
@@ -81,7 +92,8 @@ pub(crate) fn vm(bed: &Bed) -> Result {
     let mut spec = bed.spec().provider("vm");
     spec.emulate = std::env::var_os("PINFOLD_BENCH_KVM").is_none();
     let (booting, pool) = (spec.clone().option("boot", "cold"), full_pool(bed, &spec)?);
-    let parent = bed.runtime.block_on(bed.client.create(spec.clone()))?;
+    let forkable = on_image(bed, &spec)?;
+    let parent = bed.runtime.block_on(bed.client.create(forkable.clone()))?;
     bed.runtime.block_on(run_true(&parent))?;
     let run = Vec::from_iter(
         ["run", "--provider", "vm"].into_iter().chain(spec.emulate.then_some("--emulate")),
@@ -105,7 +117,7 @@ pub(crate) fn vm(bed: &Bed) -> Result {
     target("a fork", cold / one, 15.0);
     target("each child of a fork of 8", cold / many, 15.0);
     drop((pool, parent));
-    clones(bed, title, &spec)
+    clones(bed, title, &forkable)
 }
 
 /// What each copy takes of the host's memory, besides the files that all of them share.

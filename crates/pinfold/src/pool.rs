@@ -1,5 +1,5 @@
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pinfold_core::{Error, Lifetime, Result, Spec};
 use tokio::sync::{Mutex, Notify, mpsc};
@@ -37,8 +37,11 @@ impl Pool {
                 .with_hint("leave `ttl` and `idle` out, and give each command a timeout"));
         }
         let (sender, ready) = mpsc::channel(size);
+        let mut quickest = Duration::MAX;
         while let Ok(slot) = sender.try_reserve() {
+            let began = Instant::now();
             slot.send(client.create(spec.clone()).await?);
+            quickest = quickest.min(began.elapsed());
         }
         let retry = Arc::new(Notify::new());
         let refill = tokio::spawn({
@@ -46,8 +49,9 @@ impl Pool {
             async move {
                 while let Ok(slot) = sender.reserve().await {
                     // The taker's first command is on its way, and a start would compete with it.
+                    // Where starts are slow, so are first commands.
                     if sender.capacity() < size / 2 {
-                        tokio::time::sleep(Duration::from_millis(2)).await;
+                        tokio::time::sleep(quickest).await;
                     }
                     match client.create(spec.clone()).await {
                         Ok(sandbox) => slot.send(sandbox),

@@ -149,8 +149,9 @@ fn template_name(machine: &Machine) -> String {
         machine;
     let mut name = DefaultHasher::new();
     let monitor = program.metadata().ok().map(|it| (it.len(), it.mtime()));
-    // A home can move to another host, and a booted kernel has chosen its code by the CPU.
-    let host = (!emulated).then(|| fs::read("/proc/sys/kernel/random/boot_id").ok());
+    // A home can move to another host, and a booted kernel has chosen its code and its clock's
+    // rate by the CPU.
+    let host = fs::read("/proc/sys/kernel/random/boot_id").ok();
     (monitor, host, initramfs, emulated, nested, cpus, ram, mkfs.is_some()).hash(&mut name);
     format!("{:016x}", name.finish())
 }
