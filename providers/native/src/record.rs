@@ -155,6 +155,18 @@ mod tests {
     }
 
     #[test]
+    fn a_record_of_format_4_opens_whole() {
+        let stored = include_bytes!("../tests/record-4.json");
+        let record = Record::decode(stored).unwrap();
+        let mut spec = Spec::new().from_snapshot("ready").need(Feature::Docker).emulate();
+        spec.origin.resumes = true;
+        assert_eq!((&record.spec, Record::provider(stored)), (&spec, "vm".into()));
+        assert_eq!(record.engine.as_ref().unwrap().facts["kernel"], "caca351aca47");
+        assert_eq!(Record::decode(&record.encode().unwrap()), Ok(record));
+        assert_eq!(Record::provider(include_bytes!("../tests/record-1.json")), "native");
+    }
+
+    #[test]
     fn a_newer_format_is_refused_by_name() {
         assert!(Record::decode(br#"{"format": 5}"#).unwrap_err().to_string().contains("format 5"));
     }

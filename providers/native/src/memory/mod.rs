@@ -224,3 +224,19 @@ impl Memories for Native {
         matches!(self.home.entry(id), Ok(Some(entry)) if entry.asleep)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_note_of_format_1_opens_whole() {
+        let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/memory-1");
+        let Note { engine, spec, .. } = Note::read(&dir).unwrap().unwrap();
+        assert_eq!(
+            (engine.name.as_str(), engine.facts["platform"].as_str()),
+            ("gvisor", "systrap")
+        );
+        assert_eq!(spec, Spec::new().pids(100));
+    }
+}
