@@ -7,6 +7,7 @@
 mod archive;
 mod extract;
 mod room;
+pub mod sparse;
 mod staged;
 pub mod tar;
 mod walk;

@@ -25,6 +25,7 @@ pub(super) const CASES: &[Case] = cases![
     five_rounds_of_automatic_pause_keep_everything[MemorySnapshot, Timeout],
     five_snapshots_of_restored_snapshots_keep_everything[MemorySnapshot],
     a_sandbox_on_disk_can_be_forked_stopped_and_removed[MemorySnapshot, Detach, Stop],
+    another_users_sandbox_on_disk_can_be_forked[MemorySnapshot, Detach, MountCow, ManyUsers],
     a_snapshot_that_cannot_go_on_starts_with_its_files[MemorySnapshot, MountRo],
 ];
 
@@ -287,6 +288,16 @@ async fn a_sandbox_on_disk_can_be_forked_stopped_and_removed(bed: &Bed) -> Check
     child.pause_to_disk().await?;
     child.destroy().await?;
     bed.gone(child.id()).await
+}
+
+async fn another_users_sandbox_on_disk_can_be_forked(bed: &Bed) -> Checked {
+    let spec = bed.spec().detached().mount(bed.dir("dir")?, "/dir", MountMode::CopyOnWrite);
+    let sandbox = bed.create(spec.user("1234")).await?;
+    sandbox.sh("sleep 999 >/dev/null 2>&1 &").await?;
+    sandbox.pause_to_disk().await?;
+    let child = sandbox.fork(1).await?.remove(0);
+    same(child.stats().await?.pids, 1)?;
+    same(child.sh("id -u").await?, "1234")
 }
 
 async fn a_snapshot_that_cannot_go_on_starts_with_its_files(bed: &Bed) -> Checked {

@@ -3,12 +3,20 @@
 //! A sandbox's own saved memory is true only while its files stay as they were. So it is made
 //! while the workload is paused, and removed before the workload runs again.
 
-use std::fs::{self, File};
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
 use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use pinfold_core::{Context, Error, ErrorKind, Result, SandboxId};
 use pinfold_native_plan::{Keep, saved};
+use pinfold_tree::sparse;
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, linkat, openat};
+use rustix::io::Errno;
 
 use super::{Draft, FAILURE};
 use crate::Native;
@@ -17,6 +25,8 @@ use crate::enclosed::in_time;
 use crate::home::{MEMORY, missing};
 use crate::record::Record;
 use crate::scratch::{Lock, Locked};
+
+const WHILE_LOCKED: Duration = Duration::from_millis(5);
 
 impl Native {
     pub(super) async fn put_to_sleep(&self, id: &SandboxId) -> Result<()> {
@@ -69,7 +79,7 @@ impl Native {
             match Lock::exclusive(&self.home.dir(id)).context("cannot lock the sandbox")? {
                 Locked::Yes(lock) => return Ok(lock),
                 Locked::Missing => return Err(missing(id)),
-                Locked::Busy => tokio::time::sleep(std::time::Duration::from_millis(5)).await,
+                Locked::Busy => tokio::time::sleep(WHILE_LOCKED).await,
             }
         }
     }
@@ -77,8 +87,11 @@ impl Native {
     pub(crate) async fn drop_own_memory(&self, id: &SandboxId) -> Result<()> {
         let (office, dir) = (self.office(), self.home.dir(id).join(MEMORY));
         while dir.exists() {
-            let (office, dir) = (office.clone(), dir.clone());
-            blocking(move || office.drop_memory(&dir)).await?;
+            let (office, dropped) = (office.clone(), dir.clone());
+            blocking(move || office.drop_memory(&dropped)).await?;
+            if dir.exists() {
+                tokio::time::sleep(WHILE_LOCKED).await;
+            }
         }
         Ok(())
     }
@@ -103,24 +116,27 @@ impl Native {
 
 /// The monitor could have put links among them, so none is followed.
 fn link_all(from: &Path, to: &Path) -> io::Result<()> {
-    use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, linkat};
-    let from = rustix::fs::open(
-        from,
-        OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?;
+    let open = |dir, name: &OsStr, flags| {
+        openat(dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+    };
+    let from = open(CWD, from.as_os_str(), OFlags::DIRECTORY)?;
     fs::create_dir(to)?;
-    fs::set_permissions(to, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+    fs::set_permissions(to, Permissions::from_mode(0o755))?;
     for entry in Dir::read_from(&from)? {
         let entry = entry?;
-        if entry.file_type().is_file() {
-            linkat(
-                &from,
-                entry.file_name(),
-                CWD,
-                to.join(&*entry.file_name().to_string_lossy()),
-                AtFlags::empty(),
-            )?;
+        if !entry.file_type().is_file() {
+            continue;
+        }
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        match linkat(&from, name, CWD, to.join(name), AtFlags::empty()) {
+            // Linux refuses a link to what a subordinate id wrote.
+            Err(Errno::PERM) => {
+                let copy = File::create_new(to.join(name))?;
+                sparse::copy(&open(from.as_fd(), name, OFlags::NONBLOCK)?.into(), &copy)?;
+                copy.set_permissions(Permissions::from_mode(0o644))?;
+                copy.sync_all()?;
+            }
+            linked => linked?,
         }
     }
     File::open(to)?.sync_all()

@@ -9,7 +9,6 @@ pub(crate) mod network;
 mod room;
 mod save;
 mod shares;
-mod sparse;
 
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -7,9 +7,9 @@ use std::path::Path;
 use std::process::Command;
 
 use pinfold_core::units::GIB;
+use pinfold_tree::sparse;
 
 use crate::init::jail::place;
-use crate::porter::sparse;
 
 /// A saved machine knows its disk's size. Only what is written takes room.
 const SIZE: u64 = 128 * GIB;

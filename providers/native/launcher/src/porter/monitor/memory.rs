@@ -9,8 +9,9 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
+use pinfold_tree::sparse;
+
 use crate::init::jail::place;
-use crate::porter::sparse;
 
 const SAVED: &str = "memory";
 const PAGE: usize = 4096;

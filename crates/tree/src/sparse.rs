@@ -7,7 +7,7 @@ use rustix::fs::{SeekFrom, ioctl_ficlone, seek};
 use rustix::io::Errno;
 
 /// Makes the empty file `to` equal to `from`, sharing its blocks where the filesystem can.
-pub(super) fn copy(mut from: &File, mut to: &File) -> io::Result<()> {
+pub fn copy(mut from: &File, mut to: &File) -> io::Result<()> {
     if ioctl_ficlone(to, from).is_ok() {
         return Ok(());
     }
