@@ -27,10 +27,9 @@ const BATCH: usize = 64;
 const EDGES: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::ET);
 
 /// The upper halves of epoll's tokens.
-const INPUT: u64 = 0;
-const OUTPUT: u64 = 1;
-const CHANNEL: u64 = 2;
-const WATCHED: u64 = 3;
+const STREAM: u64 = 0;
+const CHANNEL: u64 = 1;
+const WATCHED: u64 = 2;
 
 /// What the owner of a tunnel must attend to.
 #[derive(Debug, PartialEq, Eq)]
@@ -68,11 +67,11 @@ impl Tunnel {
     /// The two may be copies of one descriptor. They are made non-blocking.
     pub fn new(input: OwnedFd, output: OwnedFd) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        for (fd, class, interest) in
-            [(&input, INPUT, EventFlags::IN), (&output, OUTPUT, EventFlags::OUT)]
-        {
+        // Each is watched in both directions. Polling a virtio port for one collects the buffers
+        // of the other too, whose interrupt then finds nothing and wakes nobody.
+        for fd in [&input, &output] {
             fcntl_setfl(fd, OFlags::NONBLOCK)?;
-            epoll::add(&epoll, fd, token(class, 0), interest | EventFlags::ET)?;
+            epoll::add(&epoll, fd, token(STREAM, 0), EDGES)?;
         }
         Ok(Self {
             epoll,
@@ -234,8 +233,10 @@ impl Tunnel {
             let (class, number, flags) =
                 (event.data.u64() >> 32, event.data.u64() as u32, event.flags);
             match class {
-                INPUT => self.inbox.readable = true,
-                OUTPUT => self.outbox.writable = true,
+                STREAM => {
+                    self.inbox.readable |= flags != EventFlags::OUT;
+                    self.outbox.writable |= flags != EventFlags::IN;
+                }
                 CHANNEL if flags == EventFlags::OUT => drop(self.due.insert(number)),
                 CHANNEL => self.poke(number),
                 _ if self.ready.contains(&number) => {}
